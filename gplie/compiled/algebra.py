@@ -1,0 +1,122 @@
+"""The operations that tensors and traced values spell differently, under one name each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .matrix import Matrix
+from .trace import Scalar, builder, loop, lower
+
+# A pivot this far below its diagonal entry is rounding error: that variable is fixed by the earlier ones.
+RANK_TOLERANCE = 1e-14
+_LARGEST_UNROLLED_SOLVE = 6
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    if isinstance(condition, Scalar):
+        return Scalar(builder().select(condition.value, lower(if_true), lower(if_false)))
+    return torch.where(condition, if_true, if_false)
+
+
+def zeros(like: Any, rows: int, columns: int) -> Any:
+    return Matrix.zeros(rows, columns) if isinstance(like, Matrix) else like.new_zeros(rows, columns)
+
+
+def eye(like: Any, size: int) -> Any:
+    if isinstance(like, Matrix):
+        return Matrix.eye(size)
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def diagonal_matrix(column: Any) -> Any:
+    if not isinstance(column, Matrix):
+        return torch.diag_embed(column.squeeze(-1))
+    result = Matrix.zeros(column.shape[0], column.shape[0])
+    result.diagonal()[...] = column
+    return result
+
+
+def block(grid: Sequence[Sequence[Any]]) -> Any:
+    """Joins a grid of matrices. Batch axes of tensors broadcast."""
+    if not isinstance(grid[0][0], Matrix):
+        batch = torch.broadcast_shapes(*(part.shape[:-2] for row in grid for part in row))
+        return torch.cat([torch.cat([p.expand(*batch, *p.shape[-2:]) for p in row], -1) for row in grid], -2)
+    result = Matrix.empty(sum(row[0].shape[0] for row in grid), sum(part.shape[1] for part in grid[0]))
+    top = 0
+    for row in grid:
+        left = 0
+        for part in row:
+            result[..., top : top + part.shape[0], left : left + part.shape[1]] = part
+            left += part.shape[1]
+        top += row[0].shape[0]
+    return result
+
+
+def pad_rows(matrix: Any, rows: int) -> Any:
+    """The matrix with rows of zeros added below it, up to `rows`."""
+    missing = rows - matrix.shape[-2]
+    return block([[matrix], [zeros(matrix, missing, matrix.shape[-1])]]) if missing else matrix
+
+
+def symmetric(matrix: Any) -> Any:
+    return matrix if matrix.shape[-1] == 1 else (matrix + matrix.mT) * 0.5
+
+
+def solve(covariance: Any, right: Any) -> tuple[Any, Any]:
+    """covariance⁻¹ right, and the column of pivots, whose product is the determinant.
+
+    A singular covariance is fine: variables that earlier ones determine get zero, as do their pivots.
+    """
+    if isinstance(covariance, Matrix):
+        return _eliminate(covariance, right)
+    root = square_root(covariance)
+    pivots = root.diagonal(dim1=-2, dim2=-1).unsqueeze(-1).square()
+    regular = root + diagonal_matrix((pivots == 0).to(root.dtype))
+    half = torch.linalg.solve_triangular(regular, right, upper=False) * (pivots > 0)
+    return torch.linalg.solve_triangular(regular.mT, half, upper=True), pivots
+
+
+def square_root(covariance: Tensor) -> Tensor:
+    """The lower Cholesky factor, with a column of zeros for each variable that earlier ones determine."""
+    size = covariance.shape[-1]
+    floors = RANK_TOLERANCE * covariance.diagonal(dim1=-2, dim2=-1).clamp(min=0)
+    columns, rest = [], covariance
+    for j in range(size):
+        pivot = rest[..., :1, 0]
+        kept = pivot > floors[..., j : j + 1]
+        column = rest[..., 0] * (torch.where(kept, pivot, 1.0).rsqrt() * kept)
+        rest = rest[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]
+        columns.append(torch.nn.functional.pad(column, (j, 0)))
+    return torch.stack(columns, -1)
+
+
+def _eliminate(covariance: Matrix, right: Matrix) -> tuple[Matrix, Matrix]:
+    """Gaussian elimination, which needs no pivoting on a positive semidefinite matrix."""
+    size = covariance.shape[0]
+    unroll = size <= _LARGEST_UNROLLED_SOLVE
+    upper, solution, pivots = covariance.clone(), right.clone(), Matrix.empty(size, 1)
+    reciprocals = Matrix.empty(size, 1)
+    for j in loop(0, size, unroll=unroll):
+        pivot = upper.item(j, j)
+        if size == 1:
+            kept = pivot > 0.0
+        else:
+            kept = pivot > RANK_TOLERANCE * covariance.item(j, j).abs()
+        reciprocal = where(kept, 1.0 / pivot, 0.0)
+        pivots.put(j, 0, where(kept, pivot, 0.0))
+        reciprocals.put(j, 0, reciprocal)
+        for i in loop(j + 1, size, unroll=unroll):
+            factor = upper.item(j, i) * reciprocal
+            for matrix in (upper, solution):
+                row = matrix.row(i)
+                row -= matrix.row(j) * factor
+    for j in loop(0, size, reverse=True, unroll=unroll):
+        row = solution.row(j).clone()
+        for i in loop(j + 1, size, unroll=unroll):
+            row -= solution.row(i) * upper.item(j, i)
+        solution.row(j)[...] = row * reciprocals.item(j)
+    return solution, pivots

@@ -1,0 +1,167 @@
+"""Traces a program for the shapes at hand, has numba compile and cache it, and runs it over a batch."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from .matrix import Matrix
+from .trace import INTEGER, REAL, Recording, Scalar, builder, loop, lower, recording
+
+_STEPS_WORTH_A_THREAD = 5000
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer()])
+_programs: dict[Hashable, Callable[[np.ndarray], None]] = {}
+_compiling = threading.Lock()
+
+
+class Buffer:
+    """One batch member of a tensor inside a program: `buffer[k]` is the matrix of step k."""
+
+    def __init__(self, address: Scalar, stride: Scalar, shape: tuple[int, int]) -> None:
+        self._address = builder().inttoptr(address.value, REAL.as_pointer())
+        self._stride = stride
+        self.shape = shape
+
+    def __getitem__(self, k: Any) -> Matrix:
+        offset = lower(self._stride * k, INTEGER)
+        return Matrix(builder().gep(self._address, [offset], inbounds=True), self.shape)
+
+    def __setitem__(self, k: Any, value: Any) -> None:
+        self[k][...] = value
+
+    def add(self, k: Any, value: Any) -> None:
+        target = self[k]
+        target += value
+
+
+def can_compile(*tensors: Tensor) -> bool:
+    """Whether compiled code can read these: float64 CPU memory, outside any `torch.func` transform."""
+    try:
+        return all(t.is_cpu and t.dtype == torch.float64 and t.data_ptr() != 0 for t in tensors)
+    except RuntimeError:
+        return False
+
+
+def allocate(*shape: int) -> Tensor:
+    """Uninitialised float64 memory. NumPy asks for huge pages, which makes first touch much cheaper."""
+    return torch.from_numpy(np.empty(shape))
+
+
+def launch(program: Callable[..., None], batch: int, count: int, *arguments: Any) -> None:
+    """Runs `program(count, *arguments)` for each member of the batch.
+
+    Arguments may nest in tuples. Each tensor has shape (batch or 1, count or 1, rows, columns) and
+    reaches the program as a `Buffer`. Anything else is a constant of the compiled code, and is hashable.
+    Tensors that the program writes to have contiguous matrices and the full batch axis.
+    """
+    tensors: list[Tensor] = []
+    key = (program, _describe(arguments, tensors))
+    if key not in _programs:
+        with _compiling:
+            _programs[key] = _compile(_trace(program, arguments, len(tensors)))
+    table = [count]
+    for tensor in tensors:
+        (members, steps, _, _), strides = tensor.shape, tensor.stride()
+        if members not in (1, batch) or steps not in (1, count):
+            raise ValueError(f"Expected {batch} series of {count} steps, got shape {tuple(tensor.shape)}.")
+        table += (tensor.data_ptr(), 8 * strides[0] * (members > 1), strides[1] * (steps > 1))
+    run = _programs[key]
+    threads = min(torch.get_num_threads(), batch, batch * count // _STEPS_WORTH_A_THREAD)
+    if threads <= 1:
+        run(np.array([0, batch, *table]))
+        return
+    shares = [np.array([batch * i // threads, batch * (i + 1) // threads, *table]) for i in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(run, shares))
+
+
+def _describe(argument: Any, tensors: list[Tensor]) -> Hashable:
+    """What the compiled code depends on. Collects the tensors on the way."""
+    if isinstance(argument, Tensor):
+        if argument.dtype != torch.float64 or not argument.is_cpu:
+            raise TypeError(f"Compiled code needs float64 on the CPU, got {argument.type()}.")
+        _, _, rows, columns = argument.shape
+        _, _, row_stride, column_stride = argument.stride()
+        packed = (rows == 1 or row_stride == columns) and (columns == 1 or column_stride == 1)
+        tensors.append(argument if packed else argument.contiguous())
+        return rows, columns
+    if isinstance(argument, tuple):
+        return type(argument), *(_describe(part, tensors) for part in argument)
+    return argument
+
+
+def _bind(argument: Any, table: Iterator[Scalar], member: Scalar) -> Any:
+    if isinstance(argument, Tensor):
+        address = next(table) + member * next(table)
+        return Buffer(address, next(table), (argument.shape[2], argument.shape[3]))
+    if isinstance(argument, tuple):
+        return getattr(type(argument), "_make", tuple)([_bind(part, table, member) for part in argument])
+    return argument
+
+
+def _trace(program: Callable[..., None], arguments: tuple[Any, ...], tensor_count: int) -> ir.Function:
+    module = ir.Module("gplie")
+    module.triple = binding.get_process_triple()
+    function = ir.Function(module, _SIGNATURE, program.__name__.strip("_"))
+    token = recording.set(Recording(function))
+    try:
+        addresses = [builder().gep(function.args[0], [INTEGER(i)]) for i in range(3 + 3 * tensor_count)]
+        first, last, count, *table = (Scalar(builder().load(address)) for address in addresses)
+        for member in loop(first, last):
+            program(count, *_bind(arguments, iter(table), member))
+        recording.get().finish()
+    finally:
+        recording.reset(token)
+    return function
+
+
+def _compile(function: ir.Function) -> Callable[[np.ndarray], None]:
+    # Naming the code by its instructions means that a cached copy can never be stale.
+    source = str(function.module)
+    name = f"{function.name}_{hashlib.sha256(source.encode()).hexdigest()[:20]}"
+    source = source.replace(function.get_reference(), f'@"{name}"')
+
+    @intrinsic
+    def call(_: Any, table: Any) -> Any:
+        def generate(context: Any, ir_builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+            _announce()
+            traced = binding.parse_assembly(source)
+            traced.data_layout = str(context.target_data)
+            context.active_code_library.add_llvm_module(traced)
+            callee = cgutils.get_or_insert_function(ir_builder.module, _SIGNATURE, name)
+            # Inlined, the program would be optimised again inside each of numba's wrappers.
+            ir_builder.call(callee, [context.make_array(table)(context, ir_builder, values[0]).data],
+                            attrs=("noinline",))
+            return context.get_dummy_value()
+
+        return numba.void(table), generate
+
+    # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
+    run = type(_run)(_run.__code__, {"_call": call, "__name__": __name__})
+    run.__qualname__ = name
+    return numba.njit("void(int64[::1])", cache=True, nogil=True, no_cfunc_wrapper=True)(run)
+
+
+_call: Any
+
+
+def _run(table: np.ndarray) -> None:
+    _call(table)  # noqa: F821
+
+
+@cache
+def _announce() -> None:
+    print("gplie: compiling for this model. The result is kept on disk for later runs.", file=sys.stderr)

@@ -1,0 +1,105 @@
+"""Vectors and matrices as lists of scalars, where a scalar is a tensor, a traced value or a constant."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from ..compiled.algebra import where
+
+Vector = list[Any]
+Rows = list[Vector]
+
+
+def _is_zero(entry: Any) -> bool:
+    return isinstance(entry, float) and entry == 0.0
+
+
+def dot(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    terms = [x * y for x, y in zip(a, b, strict=True) if not (_is_zero(x) or _is_zero(y))]
+    return reduce(lambda total, term: total + term, terms) if terms else 0.0
+
+
+def add(a: Vector, b: Vector) -> Vector:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def scale(factor: Any, a: Vector) -> Vector:
+    return [factor * x for x in a]
+
+
+def negate(a: Vector) -> Vector:
+    return [-x for x in a]
+
+
+def cross(a: Vector, b: Vector) -> Vector:
+    return [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]]
+
+
+def skew(a: Vector) -> Rows:
+    return [[0.0, -a[2], a[1]], [a[2], 0.0, -a[0]], [-a[1], a[0], 0.0]]
+
+
+def identity(size: int) -> Rows:
+    return [[float(i == j) for j in range(size)] for i in range(size)]
+
+
+def apply(matrix: Rows, a: Vector) -> Vector:
+    return [dot(row, a) for row in matrix]
+
+
+def transpose(matrix: Rows) -> Rows:
+    return [list(column) for column in zip(*matrix, strict=True)]
+
+
+def multiply(left: Rows, right: Rows) -> Rows:
+    return [apply(transpose(right), row) for row in left]
+
+
+def flatten(matrix: Rows) -> Vector:
+    return [entry for row in matrix for entry in row]
+
+
+def block_diagonal(blocks: Sequence[Rows]) -> Rows:
+    size = sum(map(len, blocks))
+    rows: Rows = []
+    for part in blocks:
+        before = len(rows)
+        rows += [[0.0] * before + row + [0.0] * (size - before - len(row)) for row in part]
+    return rows
+
+
+def homogeneous(linear: Rows, translation: Vector) -> Rows:
+    rows = [[*row, entry] for row, entry in zip(linear, translation, strict=True)]
+    return [*rows, [0.0] * len(rows) + [1.0]]
+
+
+def planar_rotation(angle: Any) -> Rows:
+    cosine, sine = angle.cos(), angle.sin()
+    return [[cosine, -sine], [sine, cosine]]
+
+
+def wrap(angle: Any) -> Any:
+    """The same angle in [−π, π]. Angles already there keep every digit."""
+    return angle - math.tau * (angle / math.tau).round()
+
+
+def trigonometric_ratios(squared: Any) -> Vector:
+    """c₀ … c₅ at θ² = `squared`, where cₖ = Σⱼ (−θ²)ʲ / (2j + k)!.
+
+    So c₀ = cos θ, c₁ = sin θ / θ, and cₖ = 1/k! − θ² cₖ₊₂. That recursion is stable downwards for small
+    angles and upwards for large ones. Each branch gets a harmless input where it is unused, or its NaN
+    would reach the gradient.
+    """
+    is_small = squared < 1.0
+    small, large = where(is_small, squared, 0.0), where(is_small, 1.0, squared)
+    series: Vector = [0.0] * 18 + [1 / math.factorial(18), 1 / math.factorial(19)]
+    for k in reversed(range(18)):
+        series[k] = 1 / math.factorial(k) - small * series[k + 2]
+    angle, reciprocal = large.sqrt(), 1.0 / large
+    closed = [angle.cos(), angle.sin() / angle]
+    for k in range(4):
+        closed.append((1 / math.factorial(k) - closed[k]) * reciprocal)
+    return [where(is_small, near, far) for near, far in zip(series, closed, strict=False)]
