@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from gplie import settings
+
 
 @pytest.fixture(autouse=True)
 def seeded_float64():
@@ -19,3 +21,9 @@ def recordings():
     if not os.environ.get("GPLIE_DATA"):
         pytest.skip("GPLIE_DATA is not set")
     return Path(os.environ["GPLIE_DATA"])
+
+
+@pytest.fixture(params=["sweep", "scan"])
+def schedule(request):
+    with settings.schedule(request.param):
+        yield request.param

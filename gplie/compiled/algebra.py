@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .matrix import Matrix
-from .trace import Scalar, builder, loop, lower
+from .trace import Scalar, loop
 
 # A pivot this far below its diagonal entry is rounding error: that variable is fixed by the earlier ones.
 RANK_TOLERANCE = 1e-14
@@ -18,7 +18,7 @@ _LARGEST_UNROLLED_SOLVE = 6
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     if isinstance(condition, Scalar):
-        return Scalar(builder().select(condition.value, lower(if_true), lower(if_false)))
+        return condition.select(if_true, if_false)
     return torch.where(condition, if_true, if_false)
 
 
@@ -102,10 +102,7 @@ def _eliminate(covariance: Matrix, right: Matrix) -> tuple[Matrix, Matrix]:
     reciprocals = Matrix.empty(size, 1)
     for j in loop(0, size, unroll=unroll):
         pivot = upper.item(j, j)
-        if size == 1:
-            kept = pivot > 0.0
-        else:
-            kept = pivot > RANK_TOLERANCE * covariance.item(j, j).abs()
+        kept = pivot > (RANK_TOLERANCE * covariance.item(j, j).abs() if size > 1 else 0.0)
         reciprocal = where(kept, 1.0 / pivot, 0.0)
         pivots.put(j, 0, where(kept, pivot, 0.0))
         reciprocals.put(j, 0, reciprocal)

@@ -112,6 +112,10 @@ class Scalar:
     def __bool__(self) -> bool:
         raise TypeError("A traced value has no truth yet: branch with `when` or `where`.")
 
+    def select(self, if_true: Scalar | float, if_false: Scalar | float) -> Scalar:
+        kind = INTEGER if _are_integers(if_true, if_false) else REAL
+        return Scalar(builder().select(self.value, lower(if_true, kind), lower(if_false, kind)))
+
     def _call(self, name: str, *others: Scalar | float) -> Scalar:
         function = recording.get().declare(name, REAL, [REAL] * (1 + len(others)))
         return Scalar(builder().call(function, [lower(number) for number in (self, *others)]))

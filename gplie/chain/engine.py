@@ -1,0 +1,140 @@
+"""The chain's interface: batch axes, the choice of schedule, and autograd."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import settings
+from ..compiled.algebra import square_root
+from . import scan, sweep
+from .model import Filtered, Sites, Smoothed, Steps
+from .prefix import recur
+
+
+class Chain:
+    """Inference in O(N). The filter runs once, when first needed, and every result is differentiable."""
+
+    def __init__(self, steps: Steps, sites: Sites) -> None:
+        fields = (*steps, *sites)
+        shapes = {field.shape[:-3] for field in fields if isinstance(field, Tensor)}
+        self.batch_shape = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
+        self._fields = [self._flatten(field) if isinstance(field, Tensor) else field for field in fields]
+        self._steps, self._sites = type(steps)(*self._fields[:-3]), Sites(*self._fields[-3:])
+        self._schedule: Any = sweep if settings.sweeps(sites.value.device) else scan
+        self._totals: Tensor | None = None
+        self._history: Filtered | None = None
+
+    def terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Σ vᵀS⁻¹v, Σ log det S and the number of observed values, each of the batch's shape."""
+        totals = _Terms.apply(self, *self._fields) if self._needs_gradient() else self._filter(keep=False)
+        quadratic, log_determinant, count = totals.view(*self.batch_shape, 3).unbind(-1)
+        return quadratic, log_determinant, count
+
+    def log_likelihood(self) -> Tensor:
+        quadratic, log_determinant, count = self.terms()
+        return -0.5 * (quadratic + log_determinant + math.log(math.tau) * count)
+
+    def means(self) -> Tensor:
+        """Smoothed means (..., N, n, 1)."""
+        return self._backward_pass("means")[0]
+
+    def covariances(self) -> Smoothed:
+        return Smoothed(*self._backward_pass("covariances"))
+
+    def residuals(self) -> tuple[Tensor, Tensor]:
+        """u = K⁻¹(z − E z) and the diagonal blocks D of K⁻¹, where K is the covariance of all observations.
+
+        Left out, zₖ has the residual D⁻¹u and the covariance D⁻¹. Unobserved steps get zeros.
+        """
+        residual, precision = self._backward_pass("residuals")
+        return residual, precision
+
+    def filtered(self) -> tuple[Tensor, Tensor]:
+        """The mean and covariance of each state given the observations up to it, with no graph."""
+        self._filter(keep=True)
+        assert self._history is not None
+        return self._unflatten(self._history.mean), self._unflatten(self._history.covariance)
+
+    def _backward_pass(self, name: str) -> list[Tensor]:
+        if self._needs_gradient():
+            return [self._unflatten(result) for result in _Smoother.apply(self, name, *self._fields)]
+        return [self._unflatten(result) for result in self._run(name)]
+
+    def _run(self, name: str) -> tuple[Tensor, ...]:
+        self._filter(keep=True)
+        return _as_tuple(getattr(self._schedule, name)(self._steps, self._sites, self._history))
+
+    @torch.no_grad()
+    def _filter(self, keep: bool) -> Tensor:
+        if self._totals is None or (keep and self._history is None):
+            self._totals, self._history = self._schedule.run_filter(self._steps, self._sites, keep)
+        assert self._totals is not None
+        return self._totals
+
+    def _needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(getattr(f, "requires_grad", False) for f in self._fields)
+
+    def _flatten(self, field: Tensor) -> Tensor:
+        if field.ndim == 4 and field.shape[:1] == self.batch_shape:
+            return field
+        if field.shape[:-3] != self.batch_shape:
+            field = field.expand(*self.batch_shape, -1, -1, -1)
+        return field.reshape(-1, *field.shape[-3:])
+
+    def _unflatten(self, result: Tensor) -> Tensor:
+        return result.view(*self.batch_shape, *result.shape[1:])
+
+
+def sample_deviations(smoothed: Smoothed, count: int) -> Tensor:
+    """Joint draws of the states less their smoothed means, of shape (..., N, n, count)."""
+    root = square_root(smoothed.residual)
+    white = torch.randn(*root.shape[:-1], count, dtype=root.dtype, device=root.device)
+    return recur(smoothed.gain, root @ white, reverse=True)
+
+
+def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+class _Terms(torch.autograd.Function):
+    """The log-likelihood's terms. One backward pass gives every gradient, with no tape."""
+
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, *fields: Any) -> Tensor:
+        ctx.chain = chain
+        # Saved so that autograd objects if one is changed in place before the backward pass.
+        ctx.save_for_backward(*(field for field in fields if isinstance(field, Tensor)))
+        return chain._filter(keep=True).clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, to_totals: Tensor) -> tuple[Tensor | None, ...]:
+        chain, _ = ctx.chain, ctx.saved_tensors
+        wanted = list(ctx.needs_input_grad[1:])
+        return None, *chain._schedule.gradients(chain._steps, chain._sites, chain._history, to_totals, wanted)
+
+
+class _Smoother(torch.autograd.Function):
+    """A backward pass on the chain's own schedule. Its gradient, rarely needed, comes from the scan."""
+
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, name: str, *fields: Any) -> tuple[Tensor, ...]:
+        ctx.chain, ctx.name = chain, name
+        ctx.save_for_backward(*(field for field in fields if isinstance(field, Tensor)))
+        return chain._run(name)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *to_results: Tensor) -> tuple[Tensor | None, ...]:
+        chain, _ = ctx.chain, ctx.saved_tensors
+        wanted = ctx.needs_input_grad[2:]
+        fields = [f.detach().requires_grad_() if want else f for f, want in zip(chain._fields, wanted, strict=True)]
+        steps, sites = type(chain._steps)(*fields[:-3]), Sites(*fields[-3:])
+        with torch.enable_grad():
+            results = getattr(scan, ctx.name)(steps, sites, scan.run_filter(steps, sites, True)[1])
+        return None, None, *scan.pull_back(_as_tuple(results), to_results, fields, wanted)

@@ -1,0 +1,81 @@
+"""One step of each pass. The sweep traces these, and the scan calls them on all steps at once.
+
+The backward pass is the modified Bryson-Frazier smoother. λ and Λ are the gradient and the negative
+Hessian of the later observations' log-likelihood in the state's mean, and give every other gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..compiled.algebra import eye, pad_rows, solve, symmetric
+from .model import Filtered, Sites
+
+
+def predict(mean: Any, covariance: Any, transition: Any, shift: Any, noise: Any) -> tuple[Any, Any]:
+    return transition @ mean + shift, transition @ covariance @ transition.mT + noise
+
+
+def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]:
+    """Conditions on an observation. Also gives vᵀS⁻¹v and the pivots of S."""
+    design, value, noise = site
+    read = design.shape[-1]
+    innovation = value - design @ mean[..., :read, :]
+    cross = design @ covariance[..., :read, :]
+    precision, pivots = solve(cross[..., :, :read] @ design.mT + noise, eye(noise, noise.shape[-1]))
+    gain, weighted = precision @ cross, precision @ innovation
+    # Joseph's form in two stages. The second is zero in exact arithmetic, and repairs the first's rounding.
+    reduced = covariance - gain.mT @ cross
+    reduced = reduced - (reduced[..., :, :read] @ design.mT - gain.mT @ noise) @ gain
+    filtered = Filtered(mean + gain.mT @ innovation, symmetric(reduced), gain, precision, weighted)
+    return filtered, innovation.mT @ weighted, pivots
+
+
+def absorb_gradient(later: Any, design: Any, step: Filtered) -> tuple[Any, Any]:
+    """u and λ, from the λ̃ of later steps."""
+    residual = step.weighted - step.gain @ later
+    return residual, later + pad_rows(design.mT @ residual, later.shape[-2])
+
+
+def absorb_hessian(later: Any, design: Any, step: Filtered) -> tuple[Any, Any]:
+    """D and Λ, from the Λ̃ of later steps."""
+    size = later.shape[-2]
+    projected = step.gain @ later
+    half = later - pad_rows(design.mT @ projected, size)
+    half_gain = step.gain @ half.mT - step.precision @ pad_rows(design.mT, size).mT
+    hessian = half.mT - pad_rows(design.mT @ half_gain, size)
+    return step.precision + projected @ step.gain.mT, symmetric(hessian)
+
+
+def step_gradients(
+    weights: tuple[Any, Any], gradient: Any, hessian: Any, transition: Any, mean: Any, covariance: Any
+) -> tuple[Any, Any, Any]:
+    """∂F, ∂b and ∂Q of a·Σ vᵀS⁻¹v + b·Σ log det S, for weights (a, b) and the previous step's m and C."""
+    quadratic, log_determinant = weights
+    pull = gradient * -quadratic
+    noise = hessian * log_determinant + pull @ gradient.mT
+    return (pull @ mean.mT + noise @ (transition @ covariance)) * 2.0, pull * 2.0, noise
+
+
+def site_gradients(
+    weights: tuple[Any, Any], residual: Any, precision: Any, later: tuple[Any, Any], step: Filtered, read: int
+) -> Sites:
+    """∂H, ∂z and ∂R of the same sum, from u, D and (λ̃, Λ̃)."""
+    quadratic, log_determinant = weights
+    pull = residual * quadratic
+    columns = step.covariance[..., :, :read]
+    smoothed = step.mean[..., :read, :] + columns.mT @ later[0]
+    spread = step.gain[..., :, :read] - step.gain @ later[1] @ columns
+    design = (spread * log_determinant - pull @ smoothed.mT) * 2.0
+    return Sites(design, pull * 2.0, precision * log_determinant - pull @ residual.mT)
+
+
+def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
+    """The gain and residual covariance of sₖ given sₖ₊₁, from Cₖ, Fₖ₊₁ and Qₖ₊₁.
+
+    The residual is a sum of positive terms. C − C Λ̃ C would be cheaper, and turns negative after long gaps.
+    """
+    cross = transition @ covariance
+    gain = solve(cross @ transition.mT + noise, cross)[0].mT
+    kept = (eye(gain, gain.shape[-1]) - transition.mT @ gain.mT).mT
+    return gain, kept @ covariance @ kept.mT + gain @ noise @ gain.mT

@@ -1,0 +1,49 @@
+"""Running products of an associative operation, in O(N) work and O(log N) depth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def prefix_scan(
+    combine: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]],
+    elements: Sequence[Tensor],
+    axis: int,
+) -> list[Tensor]:
+    """e₀, e₀∘e₁, e₀∘e₁∘e₂, … along a negative `axis`, where `combine(earlier, later)` is ∘."""
+    length = elements[0].shape[axis]
+    if length < 2:
+        return list(elements)
+
+    def take(tensors: Sequence[Tensor], start: int, stop: int, step: int = 1) -> list[Tensor]:
+        return [t[(..., slice(start, stop, step), *[slice(None)] * (-axis - 1))] for t in tensors]
+
+    odd = prefix_scan(combine, combine(take(elements, 0, length - 1, 2), take(elements, 1, length, 2)), axis)
+    even = combine(take(odd, 0, (length - 1) // 2), take(elements, 2, length, 2))
+    results = []
+    for first, at_odd, at_even in zip(take(elements, 0, 1), odd, even, strict=True):
+        shape = list(at_odd.shape)
+        shape[axis] = length
+        result = at_odd.new_empty(shape)
+        for part, at in ((first, (0, 1)), (at_odd, (1, length, 2)), (at_even, (2, length, 2))):
+            take([result], *at)[0].copy_(part)
+        results.append(result)
+    return results
+
+
+def recur(transition: Tensor, shift: Tensor, reverse: bool = False) -> Tensor:
+    """Solves xₖ = Fₖ xₖ₋₁ + bₖ from zero, for F (..., N, n, n) and b (..., N, n, columns).
+
+    With `reverse`, xₖ = Fₖ xₖ₊₁ + bₖ.
+    """
+    if reverse:
+        return recur(transition.flip(-3), shift.flip(-3)).flip(-3)
+
+    def compose(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequence[Tensor]:
+        return later[0] @ earlier[0], later[0] @ earlier[1] + later[1]
+
+    batch = torch.broadcast_shapes(transition.shape[:-2], shift.shape[:-2])
+    return prefix_scan(compose, (transition, shift.expand(*batch, -1, -1)), -3)[1]

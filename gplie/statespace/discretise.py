@@ -1,0 +1,107 @@
+"""A and Q for many steps at once, compiled on the CPU and in torch elsewhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import settings
+from ..compiled.algebra import eye, symmetric
+from ..compiled.launch import allocate, can_compile, launch
+from ..compiled.trace import Scalar, loop
+from . import series
+
+
+def discretise(drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """A and Q, each (..., N, m, m), for matrices (..., m, m) and non-negative steps (..., N).
+
+    `rate` (...) bounds the drift's eigenvalues, and `depth` the number of states that noise passes through.
+    """
+    if not (settings.sweeps(steps.device) and can_compile(drift, diffusion, steps)):
+        return _discretise_in_torch(drift, diffusion, rate, depth, steps)
+    batch = torch.broadcast_shapes(drift.shape[:-2], diffusion.shape[:-2], rate.shape, steps.shape[:-1])
+    size, length = drift.shape[-1], steps.shape[-1]
+    transition, noise = _Discretise.apply(
+        drift.expand(*batch, size, size).reshape(-1, 1, size, size),
+        diffusion.expand(*batch, size, size).reshape(-1, 1, size, size),
+        rate.expand(batch).reshape(-1, 1, 1, 1),
+        depth,
+        steps.expand(*batch, length).reshape(-1, length, 1, 1),
+    )
+    return transition.view(*batch, length, size, size), noise.view(*batch, length, size, size)
+
+
+def _discretise_in_torch(
+    drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor
+) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        halvings = (steps * rate[..., None] / series.REACH).log2().ceil().clamp(0, series.MOST_DOUBLINGS)
+        halvings = halvings.nan_to_num(0.0)
+        shrink = torch.exp2(-halvings)
+        longest = torch.nn.functional.pad(steps * shrink, (0, 1)).amax(-1)
+        unit = torch.where(longest > 0, longest, 1.0 / (1.0 + rate))[..., None, None]
+    terms = [torch.broadcast_tensors(drift * unit, diffusion * unit)]
+    for power in range(2, series.leading_terms(depth) + series.EXTRA_TERMS + 1):
+        terms.append(series.next_term(terms[0][0], *terms[-1], power))
+    fraction = (steps * shrink)[..., None] / unit
+    powers = fraction ** torch.arange(1, len(terms) + 1, device=steps.device)
+    change, noise = (
+        (powers @ torch.stack(part, -3).flatten(-2)).unflatten(-1, drift.shape[-2:])
+        for part in zip(*terms, strict=True)
+    )
+    for level in range(int(halvings.max()) if halvings.numel() else 0):
+        active = (halvings > level)[..., None, None]
+        doubled = series.double(change, noise)
+        change, noise = torch.where(active, doubled[0], change), torch.where(active, doubled[1], noise)
+    return change + eye(change, drift.shape[-1]), symmetric(noise)
+
+
+class _Discretise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor) -> Any:
+        ctx.save_for_backward(drift, diffusion, rate, steps)
+        ctx.depth = depth
+        batch, length = steps.shape[:2]
+        results = tuple(allocate(batch, length, *drift.shape[2:]) for _ in range(2))
+        launch(_discretise, batch, length, (drift, diffusion, rate, depth, steps), results)
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *to_results: Tensor) -> Any:
+        drift, diffusion, rate, steps = ctx.saved_tensors
+        batch, length = steps.shape[:2]
+        to_drift, to_diffusion = allocate(*drift.shape), allocate(*drift.shape)
+        to_steps = allocate(*steps.shape) if ctx.needs_input_grad[4] else None
+        inputs = (drift, diffusion, rate, ctx.depth, steps)
+        launch(_discretise_backward, batch, length, inputs, to_results, to_drift, to_diffusion, to_steps)
+        return to_drift, to_diffusion, None, None, to_steps
+
+
+def _series(length: Scalar, inputs: Any) -> series.TracedSeries:
+    drift, diffusion, rate, depth, steps = inputs
+    longest = series.largest(length, lambda k: steps[k].item())
+    return series.TracedSeries(drift[0], diffusion[0], rate[0].item(), depth, longest)
+
+
+def _discretise(length: Scalar, inputs: Any, results: Any) -> None:
+    stepper = _series(length, inputs)
+    for k in loop(0, length):
+        transition, noise = stepper.at(inputs[-1][k].item())
+        results[0][k], results[1][k] = transition, symmetric(noise)
+
+
+def _discretise_backward(
+    length: Scalar, inputs: Any, to_results: Any, to_drift: Any, to_diffusion: Any, to_steps: Any
+) -> None:
+    stepper = _series(length, inputs)
+    for k in loop(0, length):
+        transition, _ = stepper.at(inputs[-1][k].item())
+        to_transition, to_noise = to_results[0][k], symmetric(to_results[1][k])
+        stepper.pull(to_transition, to_noise)
+        if to_steps is not None:
+            to_steps[k] = stepper.step_gradient(transition, to_transition, to_noise)
+    to_drift[0], to_diffusion[0] = stepper.finish()

@@ -1,0 +1,136 @@
+"""A Gaussian process over time as a linear SDE, and the ways to build one from others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compiled.algebra import block, zeros
+from .discretise import discretise
+from .steps import SdeSteps
+
+
+class Role(NamedTuple):
+    """What one state is, beyond its numbers."""
+
+    #: −1 if the state changes sign when time runs backwards, as a velocity does.
+    parity: int = 1
+    #: For a state that never returns to zero, which derivative of the process it adds to. Otherwise None.
+    derivative: int | None = None
+    #: Whether its first value was left open. On a group such a state starts wide.
+    is_free: bool = False
+
+
+@dataclass(frozen=True)
+class StateSpace:
+    """x(t) = readout · s(t), where ds = drift s dt + dW, Cov(dW) = diffusion dt, and s starts as N(0, initial).
+
+    The matrices are (..., m, m), `readout` is (..., m) and `rate` is (...). All are float64, and their
+    batch axes broadcast.
+    """
+
+    drift: Tensor
+    diffusion: Tensor
+    initial: Tensor
+    readout: Tensor
+    #: A bound on the size of the drift's eigenvalues: one over the fastest timescale. It has no gradient.
+    rate: Tensor
+    #: The longest run of states through which the noise passes.
+    depth: int
+    roles: tuple[Role, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.roles)
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        matrices = (self.drift, self.diffusion, self.initial)
+        return torch.broadcast_shapes(*(m.shape[:-2] for m in matrices), self.readout.shape[:-1], self.rate.shape)
+
+    def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """A and Q (..., N, m, m) with s(t + h) = A s(t) + N(0, Q), for steps h ≥ 0 of shape (..., N)."""
+        return discretise(self.drift, self.diffusion, self.rate, self.depth, steps)
+
+    def steps(self, times: Tensor) -> SdeSteps:
+        """The chain through sorted times (..., N), at the first of which the state is N(0, initial)."""
+        matrices = (m.unsqueeze(-3) for m in (self.drift, self.diffusion, self.initial))
+        drift, diffusion, initial = matrices
+        return SdeSteps(drift, diffusion, initial, self.rate[..., None, None, None], self.depth, times[..., None, None])
+
+    def covariance_after(self, elapsed: Tensor) -> Tensor:
+        """The state's covariance (..., N, m, m) at times (..., N) since the start."""
+        transition, noise = self.discretise(elapsed)
+        return transition @ self.initial.unsqueeze(-3) @ transition.mT + noise
+
+    def advanced(self, elapsed: Tensor) -> StateSpace:
+        """The same process, started `elapsed` (...) later."""
+        return replace(self, initial=self.covariance_after(elapsed[..., None]).squeeze(-3))
+
+    def scaled(self, variance: Tensor) -> StateSpace:
+        factor = variance[..., None, None]
+        return replace(self, diffusion=self.diffusion * factor, initial=self.initial * factor)
+
+    def __add__(self, other: StateSpace) -> StateSpace:
+        """The sum of two independent processes."""
+        return StateSpace(
+            _block_diagonal(self.drift, other.drift),
+            _block_diagonal(self.diffusion, other.diffusion),
+            _block_diagonal(self.initial, other.initial),
+            block([[self.readout[..., None, :], other.readout[..., None, :]]]).squeeze(-2),
+            torch.maximum(self.rate, other.rate),
+            max(self.depth, other.depth),
+            self.roles + other.roles,
+        )
+
+    def integrated(self, initial_variance: float | None) -> StateSpace:
+        """The process whose derivative is this one. Its first state is the integral."""
+        nothing = zeros(self.drift, 1, 1)
+        roles = tuple(
+            Role(-role.parity, None if role.derivative is None else role.derivative + 1, role.is_free)
+            for role in self.roles
+        )
+        return StateSpace(
+            block([[nothing, self.readout[..., None, :]], [zeros(nothing, self.size, 1), self.drift]]),
+            _block_diagonal(nothing, self.diffusion),
+            _block_diagonal(nothing + (initial_variance or 0.0), self.initial),
+            torch.cat([nothing[0] + 1.0, nothing.new_zeros(self.size)]),
+            self.rate,
+            self.depth + 1,
+            (Role(1, 0, initial_variance is None), *roles),
+        )
+
+    def increments(self) -> StateSpace:
+        """The same process up to a constant, with x itself as the first state, started at zero.
+
+        States that only add to x are merged into it. So the first row of a step's A, after its leading 1,
+        and the first row of its Q give the law of the increment x(t + h) − x(t).
+        """
+        kept = [i for i, role in enumerate(self.roles) if role.derivative != 0]
+        select = torch.eye(self.size, dtype=self.drift.dtype, device=self.drift.device)[kept]
+        forward = block([[self.readout[..., None, :]], [select]])
+        back = torch.nn.functional.pad(select.mT, (1, 0))
+        return StateSpace(
+            forward @ self.drift @ back,
+            forward @ self.diffusion @ forward.mT,
+            back.mT @ self.initial @ back,
+            torch.nn.functional.pad(select.new_ones(1), (0, len(kept))),
+            self.rate,
+            self.depth,
+            (Role(1, 0, True), *(self.roles[i] for i in kept)),
+        )
+
+
+def brownian(initial_variance: float | None, device: torch.device) -> StateSpace:
+    """Brownian motion that gains unit variance a second."""
+    one = torch.ones(1, 1, dtype=torch.float64, device=device)
+    role = Role(1, 0, initial_variance is None)
+    return StateSpace(0 * one, one, one * (initial_variance or 0.0), one[0], 0 * one[0, 0], 1, (role,))
+
+
+def _block_diagonal(first: Tensor, second: Tensor) -> Tensor:
+    corner = zeros(first, first.shape[-1], second.shape[-1])
+    return block([[first, corner], [corner.mT, second]])

@@ -1,0 +1,73 @@
+"""A chain's steps straight from the SDE and the times, so that a sweep never stores A or Q."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..chain.model import Reader, accumulate
+from ..compiled.algebra import where
+from ..compiled.matrix import Matrix
+from ..compiled.trace import Scalar, when
+from .discretise import discretise
+from .series import TracedSeries, largest
+
+
+class SdeSteps(NamedTuple):
+    """Sorted `times` (..., N, 1, 1), `rate` (..., 1, 1, 1) and matrices (..., 1, m, m).
+
+    `initial` is the state's covariance at the first time.
+    """
+
+    drift: Any
+    diffusion: Any
+    initial: Any
+    rate: Any
+    depth: int
+    times: Any
+
+    @property
+    def size(self) -> int:
+        return self.drift.shape[-1]
+
+    def dense(self) -> tuple[Any, Any, Any]:
+        steps = self.times[..., 0, 0].diff()
+        matrices = self.drift[..., 0, :, :], self.diffusion[..., 0, :, :]
+        transition, noise = discretise(*matrices, self.rate[..., 0, 0, 0], self.depth, steps)
+        transition = torch.cat([torch.zeros_like(self.initial), transition], -3)
+        return transition, torch.zeros_like(self.initial[..., :1]), torch.cat([self.initial, noise], -3)
+
+    def reader(self, length: Any, gradients: Any) -> Reader:
+        return _SdeReader(self, length, gradients)
+
+
+class _SdeReader:
+    def __init__(self, steps: SdeSteps, length: Scalar, gradients: SdeSteps) -> None:
+        self.steps, self.gradients = steps, gradients
+        longest = largest(length, self._step)
+        self.series = TracedSeries(steps.drift[0], steps.diffusion[0], steps.rate[0].item(), steps.depth, longest)
+
+    def at(self, k: Scalar) -> tuple[Any, Any, Any]:
+        self.transition, noise = self.series.at(self._step(k))
+        # Step 0 has length zero, and its transition acts on a state that is zero.
+        with when(k < 1):
+            noise[...] = self.steps.initial[0]
+        return self.transition, Matrix.zeros(self.steps.size, 1), noise
+
+    def pull(self, k: Scalar, transition: Any, shift: Any, noise: Any) -> None:
+        self.series.pull(transition, noise)
+        with when(k < 1):
+            accumulate(self.gradients.initial, 0, noise)
+        if self.gradients.times is not None:
+            with when(k > 0):
+                to_step = self.series.step_gradient(self.transition, transition, noise)
+                self.gradients.times.add(k, to_step)
+                self.gradients.times.add(k - 1, -to_step)
+
+    def finish(self) -> None:
+        for buffer, gradient in zip(self.gradients[:2], self.series.finish(), strict=True):
+            accumulate(buffer, 0, gradient)
+
+    def _step(self, k: Scalar) -> Scalar:
+        return self.steps.times[k].item() - self.steps.times[where(k > 0, k - 1, 0)].item()
