@@ -1,0 +1,34 @@
+"""Continuous-time Gaussian-process priors on Lie groups."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import distributions, io, kernels, likelihoods, mlls, models, nn, settings  # noqa: F401
+    from .fitting import fit  # noqa: F401
+    from .groups import S3, SE2, SE3, SO3, Circle, Euclidean, Group, Product, Torus  # noqa: F401
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that the command line can print its help without importing torch.
+_MODULES = ("distributions", "io", "kernels", "likelihoods", "mlls", "models", "nn", "settings")
+_HOMES = {
+    **dict.fromkeys(
+        ("S3", "SE2", "SE3", "SO3", "Circle", "Euclidean", "Group", "Product", "Torus"), "groups"
+    ),
+    "fit": "fitting",
+}
+__all__ = [*_MODULES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f".{name}", __name__)
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

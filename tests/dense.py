@@ -25,4 +25,10 @@ def chain_posterior(steps, sites):
     residual, inverse = value.flatten()[seen] - design @ mean, total.inverse()
     gain = covariance @ design.T @ inverse
     evidence = -0.5 * (residual @ inverse @ residual + total.logdet() + len(total) * math.log(math.tau))
-    return evidence, mean + gain @ residual, covariance - gain @ design @ covariance, inverse @ residual, inverse
+    return (
+        evidence,
+        mean + gain @ residual,
+        covariance - gain @ design @ covariance,
+        inverse @ residual,
+        inverse,
+    )

@@ -19,7 +19,11 @@ def square(root):
 
 
 def random_sites(length, rows, read, *batch):
-    leaves = [leaf(*batch, length, rows, read), leaf(*batch, length, rows, 1), leaf(*batch, 1, rows, rows + 1)]
+    leaves = [
+        leaf(*batch, length, rows, read),
+        leaf(*batch, length, rows, 1),
+        leaf(*batch, 1, rows, rows + 1),
+    ]
     holes = torch.zeros(length, 1, 1)
     holes[2::3] = torch.nan
     return leaves, Sites(leaves[0], leaves[1] + holes, square(leaves[2]))
@@ -36,7 +40,11 @@ def large_steps(length):
 
 
 def coupled_steps(length, axes=3, order=3):
-    leaves = [leaf(length, axes, 1), leaf(length, axes, order**2, scale=0.5), leaf(length, axes, order, order)]
+    leaves = [
+        leaf(length, axes, 1),
+        leaf(length, axes, order**2, scale=0.5),
+        leaf(length, axes, order, order),
+    ]
     carry, mix = 0.5 * torch.randn(2, length, axes, axes)
     return leaves, CoupledSteps(carry, mix, leaves[0], leaves[1], square(leaves[2]).flatten(-2))
 
@@ -68,7 +76,9 @@ def test_equals_the_dense_twin(make_steps, length):
         assert_close(actual, expected, rtol=1e-8, atol=1e-8)
         weights = torch.randn_like(expected)
         both = [
-            torch.autograd.grad(x, step_leaves + site_leaves, weights, retain_graph=True, materialize_grads=True)
+            torch.autograd.grad(
+                x, step_leaves + site_leaves, weights, retain_graph=True, materialize_grads=True
+            )
             for x in (actual, expected)
         ]
         assert_close(*both, rtol=1e-6, atol=1e-6)
@@ -78,7 +88,10 @@ def test_each_term_has_its_own_gradient():
     (leaves, steps), (more, sites) = dense_steps(4), random_sites(4, 2, 3)
 
     def terms(transition, shift, design, noise_root):
-        chain = Chain(DenseSteps(transition, shift, steps.noise.detach()), Sites(design, sites.value.detach(), square(noise_root)))
+        chain = Chain(
+            DenseSteps(transition, shift, steps.noise.detach()),
+            Sites(design, sites.value.detach(), square(noise_root)),
+        )
         return chain.terms()[:2]
 
     assert torch.autograd.gradcheck(terms, (leaves[0], leaves[1], more[0], more[2]))
@@ -89,7 +102,9 @@ def test_batch_axes_broadcast(length):
     (leaves, steps), (_, sites) = dense_steps(length, 3, 2, 1), random_sites(length, 2, 3, 3)
     together = Chain(steps, sites).log_likelihood()
     alone = [
-        Chain(steps._replace(transition=steps.transition[i, 0]), Sites(*(s[j] for s in sites))).log_likelihood()
+        Chain(
+            steps._replace(transition=steps.transition[i, 0]), Sites(*(s[j] for s in sites))
+        ).log_likelihood()
         for i in range(2)
         for j in range(3)
     ]

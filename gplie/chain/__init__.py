@@ -10,4 +10,14 @@ from .engine import Chain, sample_deviations
 from .model import DenseSteps, Sites, Smoothed, Steps
 from .prefix import prefix_scan, recur
 
-__all__ = ["Chain", "CoupledSteps", "DenseSteps", "Sites", "Smoothed", "Steps", "prefix_scan", "recur", "sample_deviations"]
+__all__ = [
+    "Chain",
+    "CoupledSteps",
+    "DenseSteps",
+    "Sites",
+    "Smoothed",
+    "Steps",
+    "prefix_scan",
+    "recur",
+    "sample_deviations",
+]

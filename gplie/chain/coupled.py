@@ -73,7 +73,9 @@ class _CoupledReader(NamedTuple):
 
         def per_axis(gradient: Matrix) -> Matrix:
             starts = range(0, size, axes)
-            return block([[gradient[..., i : i + axes, j : j + axes].diagonal() for i in starts for j in starts]])
+            return block(
+                [[gradient[..., i : i + axes, j : j + axes].diagonal() for i in starts for j in starts]]
+            )
 
         to_transition = unmix(transition)
         to_transition[..., :, :axes] = 0.0

@@ -133,7 +133,9 @@ class _Smoother(torch.autograd.Function):
     def backward(ctx: Any, *to_results: Tensor) -> tuple[Tensor | None, ...]:
         chain, _ = ctx.chain, ctx.saved_tensors
         wanted = ctx.needs_input_grad[2:]
-        fields = [f.detach().requires_grad_() if want else f for f, want in zip(chain._fields, wanted, strict=True)]
+        fields = [
+            f.detach().requires_grad_() if want else f for f, want in zip(chain._fields, wanted, strict=True)
+        ]
         steps, sites = type(chain._steps)(*fields[:-3]), Sites(*fields[-3:])
         with torch.enable_grad():
             results = getattr(scan, ctx.name)(steps, sites, scan.run_filter(steps, sites, True)[1])

@@ -12,38 +12,55 @@ from ..compiled.algebra import eye, pad_rows, solve, symmetric
 from .model import Filtered, Sites
 
 
+def observe(site: Sites, matrix: Any) -> Any:
+    """H matrix."""
+    if site.design is None:
+        return matrix[..., : site.value.shape[-2], :]
+    return site.design @ matrix[..., : site.design.shape[-1], :]
+
+
+def _lift(site: Sites, matrix: Any, size: int) -> Any:
+    """Hᵀ matrix, with a row for every state."""
+    return pad_rows(matrix if site.design is None else site.design.mT @ matrix, size)
+
+
+def _observe_columns(site: Sites, matrix: Any) -> Any:
+    """matrix Hᵀ."""
+    if site.design is None:
+        return matrix[..., :, : site.value.shape[-2]]
+    return matrix[..., :, : site.design.shape[-1]] @ site.design.mT
+
+
 def predict(mean: Any, covariance: Any, transition: Any, shift: Any, noise: Any) -> tuple[Any, Any]:
     return transition @ mean + shift, transition @ covariance @ transition.mT + noise
 
 
 def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]:
     """Conditions on an observation. Also gives vᵀS⁻¹v and the pivots of S."""
-    design, value, noise = site
-    read = design.shape[-1]
-    innovation = value - design @ mean[..., :read, :]
-    cross = design @ covariance[..., :read, :]
-    precision, pivots = solve(cross[..., :, :read] @ design.mT + noise, eye(noise, noise.shape[-1]))
+    noise = site.noise
+    innovation, cross = site.value - observe(site, mean), observe(site, covariance)
+    precision, pivots = solve(_observe_columns(site, cross) + noise, eye(noise, noise.shape[-1]))
     gain, weighted = precision @ cross, precision @ innovation
     # Joseph's form in two stages. The second is zero in exact arithmetic, and repairs the first's rounding.
     reduced = covariance - gain.mT @ cross
-    reduced = reduced - (reduced[..., :, :read] @ design.mT - gain.mT @ noise) @ gain
+    reduced = reduced - (_observe_columns(site, reduced) - gain.mT @ noise) @ gain
     filtered = Filtered(mean + gain.mT @ innovation, symmetric(reduced), gain, precision, weighted)
     return filtered, innovation.mT @ weighted, pivots
 
 
-def absorb_gradient(later: Any, design: Any, step: Filtered) -> tuple[Any, Any]:
+def absorb_gradient(later: Any, site: Sites, step: Filtered) -> tuple[Any, Any]:
     """u and λ, from the λ̃ of later steps."""
     residual = step.weighted - step.gain @ later
-    return residual, later + pad_rows(design.mT @ residual, later.shape[-2])
+    return residual, later + _lift(site, residual, later.shape[-2])
 
 
-def absorb_hessian(later: Any, design: Any, step: Filtered) -> tuple[Any, Any]:
+def absorb_hessian(later: Any, site: Sites, step: Filtered) -> tuple[Any, Any]:
     """D and Λ, from the Λ̃ of later steps."""
     size = later.shape[-2]
     projected = step.gain @ later
-    half = later - pad_rows(design.mT @ projected, size)
-    half_gain = step.gain @ half.mT - step.precision @ pad_rows(design.mT, size).mT
-    hessian = half.mT - pad_rows(design.mT @ half_gain, size)
+    half = later - _lift(site, projected, size)
+    half_gain = step.gain @ half.mT - _lift(site, step.precision, size).mT
+    hessian = half.mT - _lift(site, half_gain, size)
     return step.precision + projected @ step.gain.mT, symmetric(hessian)
 
 
@@ -58,16 +75,25 @@ def step_gradients(
 
 
 def site_gradients(
-    weights: tuple[Any, Any], residual: Any, precision: Any, later: tuple[Any, Any], step: Filtered, read: int
+    weights: tuple[Any, Any],
+    residual: Any,
+    precision: Any,
+    later: tuple[Any, Any],
+    step: Filtered,
+    site: Sites,
 ) -> Sites:
     """∂H, ∂z and ∂R of the same sum, from u, D and (λ̃, Λ̃)."""
     quadratic, log_determinant = weights
     pull = residual * quadratic
+    noise = precision * log_determinant - pull @ residual.mT
+    if site.design is None:
+        return Sites(None, pull * 2.0, noise)
+    read = site.design.shape[-1]
     columns = step.covariance[..., :, :read]
     smoothed = step.mean[..., :read, :] + columns.mT @ later[0]
     spread = step.gain[..., :, :read] - step.gain @ later[1] @ columns
     design = (spread * log_determinant - pull @ smoothed.mT) * 2.0
-    return Sites(design, pull * 2.0, precision * log_determinant - pull @ residual.mT)
+    return Sites(design, pull * 2.0, noise)
 
 
 def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 class Sites(NamedTuple):
     """Observations z = H s + N(0, R). A step with a NaN in z is unobserved.
 
-    H may have fewer columns than there are states: it then reads the leading ones.
+    H may have fewer columns than there are states: it then reads the leading ones. None is the identity.
     """
 
     design: Any

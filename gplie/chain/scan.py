@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import eye, pad_rows, symmetric
+from ..compiled.algebra import eye, symmetric
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Steps
 from .prefix import prefix_scan, recur
@@ -22,7 +22,7 @@ def run_filter(steps: Steps, sites: Sites, keep: bool) -> tuple[Tensor, Filtered
     observed, sites = _silence(sites)
     # Each element is a step's filter given the previous state, and what its observation says of that state.
     alone, _, _ = formulas.update(shift, noise, sites)
-    seen = sites.design @ transition[..., : sites.design.shape[-1], :]
+    seen = formulas.observe(sites, transition)
     elements = (
         transition - alone.gain.mT @ seen,
         alone.mean,
@@ -52,25 +52,27 @@ def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
 def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
     observed, sites = _silence(sites)
     gradient, hessian = _adjoints(_dense(steps, sites)[0], sites, history)
-    residual = formulas.absorb_gradient(gradient, sites.design, history)[0]
-    return residual, formulas.absorb_hessian(hessian, sites.design, history)[0] * observed
+    residual = formulas.absorb_gradient(gradient, sites, history)[0]
+    return residual, formulas.absorb_hessian(hessian, sites, history)[0] * observed
 
 
 def gradients(
     steps: Steps, sites: Sites, history: Filtered, weights: Tensor, wanted: list[bool]
 ) -> list[Tensor | None]:
-    fields = [f.detach().requires_grad_() if want else f for f, want in zip((*steps, *sites), wanted, strict=True)]
+    fields = [
+        f.detach().requires_grad_() if want else f for f, want in zip((*steps, *sites), wanted, strict=True)
+    ]
     with torch.enable_grad():
         dense = _dense(type(steps)(*fields[:-3]), sites)
         observed, silenced = _silence(Sites(*fields[-3:]))
     pair = weights[:, 0, None, None, None], weights[:, 1, None, None, None]
     later = _adjoints(dense[0], silenced, history)
-    residual, gradient = formulas.absorb_gradient(later[0], silenced.design, history)
-    precision, hessian = formulas.absorb_hessian(later[1], silenced.design, history)
+    residual, gradient = formulas.absorb_gradient(later[0], silenced, history)
+    precision, hessian = formulas.absorb_hessian(later[1], silenced, history)
     before = _earlier(history.mean), _earlier(history.covariance)
     pulled = (
         *formulas.step_gradients(pair, gradient, hessian, dense[0], *before),
-        *formulas.site_gradients(pair, residual, precision, later, history, sites.design.shape[-1]),
+        *formulas.site_gradients(pair, residual, precision, later, history, silenced),
     )
     return pull_back((*dense, *silenced), pulled, fields, wanted)
 
@@ -94,7 +96,8 @@ def _dense(steps: Steps, sites: Sites) -> list[Tensor]:
 def _silence(sites: Sites) -> tuple[Tensor, Sites]:
     """Which steps are observed, and sites in which the others observe nothing, with unit noise."""
     observed = ~sites.value.isnan().any(-2, keepdim=True)
-    blanks = (0.0, 0.0, eye(sites.noise, sites.noise.shape[-1]))
+    identity = eye(sites.noise, sites.noise.shape[-1])
+    sites, blanks = sites._replace(design=identity) if sites.design is None else sites, (0.0, 0.0, identity)
     return observed, Sites(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True)))
 
 
@@ -123,7 +126,7 @@ def _join_filters(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequenc
 
 def _closed_loop(transition: Tensor, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
     """(I − KH) F and H F."""
-    seen = pad_rows(sites.design.mT, transition.shape[-1]).mT @ transition
+    seen = formulas.observe(sites, transition)
     return transition - history.gain.mT @ seen, seen
 
 

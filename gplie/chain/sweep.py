@@ -65,7 +65,7 @@ def _zeros(*shape: int) -> Tensor:
 
 
 def _at(buffers: Any, k: Scalar) -> Any:
-    return type(buffers)(*(buffer[k] for buffer in buffers))
+    return type(buffers)(*(None if buffer is None else buffer[k] for buffer in buffers))
 
 
 def _is_observed(site: Sites) -> Scalar:
@@ -118,7 +118,7 @@ def _means(length: Scalar, steps: Steps, sites: Sites, history: Filtered, result
         site, step = _at(sites, k), _at(history, k)
         result[k] = step.mean + step.covariance.mT @ gradient
         with when(_is_observed(site)):
-            gradient[...] = formulas.absorb_gradient(gradient, site.design, step)[1]
+            gradient[...] = formulas.absorb_gradient(gradient, site, step)[1]
         gradient[...] = reader.at(k)[0].mT @ gradient
 
 
@@ -151,13 +151,14 @@ def _adjoint(
     for k in loop(0, length, reverse=True):
         site, step = _at(sites, k), _at(history, k)
         with when(_is_observed(site)):
-            residual, new_gradient = formulas.absorb_gradient(gradient, site.design, step)
-            precision, new_hessian = formulas.absorb_hessian(hessian, site.design, step)
+            residual, new_gradient = formulas.absorb_gradient(gradient, site, step)
+            precision, new_hessian = formulas.absorb_hessian(hessian, site, step)
             if residuals is not None:
                 residuals[0][k], residuals[1][k] = residual, precision
             if to_sites is not None:
-                read = site.design.shape[1]
-                pulled = formulas.site_gradients(weights, residual, precision, (gradient, hessian), step, read)
+                pulled = formulas.site_gradients(
+                    weights, residual, precision, (gradient, hessian), step, site
+                )
                 for buffer, value in zip(to_sites, pulled, strict=True):
                     accumulate(buffer, k, value)
             gradient[...], hessian[...] = new_gradient, new_hessian

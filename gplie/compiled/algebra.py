@@ -22,6 +22,10 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return torch.where(condition, if_true, if_false)
 
 
+def smaller(a: Any, b: Any) -> Any:
+    return where(a < b, a, b)
+
+
 def zeros(like: Any, rows: int, columns: int) -> Any:
     return Matrix.zeros(rows, columns) if isinstance(like, Matrix) else like.new_zeros(rows, columns)
 

@@ -143,8 +143,9 @@ def _compile(function: ir.Function) -> Callable[[np.ndarray], None]:
             context.active_code_library.add_llvm_module(traced)
             callee = cgutils.get_or_insert_function(ir_builder.module, _SIGNATURE, name)
             # Inlined, the program would be optimised again inside each of numba's wrappers.
-            ir_builder.call(callee, [context.make_array(table)(context, ir_builder, values[0]).data],
-                            attrs=("noinline",))
+            ir_builder.call(
+                callee, [context.make_array(table)(context, ir_builder, values[0]).data], attrs=("noinline",)
+            )
             return context.get_dummy_value()
 
         return numba.void(table), generate

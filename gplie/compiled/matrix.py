@@ -11,13 +11,31 @@ from .trace import FLAGS, INTEGER, REAL, Scalar, builder, loop, lower, recording
 
 _LANE = ir.IntType(32)
 # Unrolled code keeps small matrices in registers. Past this many operations it only slows compilation.
-UNROLL_LIMIT = 72
-_LONGEST_UNROLLED_SUM = 32
+_UNROLL_LIMIT = 72
+_LONGEST_UNROLLED_SUM = 24
+_VECTOR_REGISTERS = 16
+
+# A row in registers.
+Row = list[ir.Value]
 
 
-def _splat(value: ir.Value, width: int) -> ir.Value:
-    single = builder().insert_element(ir.VectorType(REAL, 1)(ir.Undefined), value, _LANE(0))
-    return builder().shuffle_vector(single, single, ir.VectorType(_LANE, width)(None))
+def _pieces(columns: int) -> list[tuple[int, int]]:
+    """The start and width of each vector in a row. LLVM handles widths other than 1, 2 and 4 badly."""
+    pieces = [(start, 4) for start in range(0, columns - 3, 4)]
+    return pieces + [(columns & ~3, 2)] * (columns % 4 > 1) + [(columns - 1, 1)] * (columns % 2)
+
+
+def _splat(number: Scalar | float, columns: int) -> Row:
+    single = builder().insert_element(ir.VectorType(REAL, 1)(ir.Undefined), lower(number), _LANE(0))
+    widths = [width for _, width in _pieces(columns)]
+    vectors = {
+        w: builder().shuffle_vector(single, single, ir.VectorType(_LANE, w)(None)) for w in sorted({*widths})
+    }
+    return [vectors[width] for width in widths]
+
+
+def _operate(operation: str, left: Row, right: Row) -> Row:
+    return [getattr(builder(), operation)(a, b, flags=FLAGS) for a, b in zip(left, right, strict=True)]
 
 
 class Matrix:
@@ -115,39 +133,48 @@ class Matrix:
             other = other.clone()
         result = Matrix.empty(rows, columns)
 
-        def term(i: Any, k: Any) -> ir.Value:
-            return builder().fmul(_splat(self.item(i, k).value, columns), other._load(k), flags=FLAGS)
+        vectors = len(_pieces(columns))
+        unroll = rows * inner * vectors <= _UNROLL_LIMIT
+        # Several rows at a time share each load from the right-hand matrix.
+        height = max(h for h in range(1, max((_VECTOR_REGISTERS - 1) // vectors, 2)) if rows % h == 0)
 
-        for i in loop(0, rows, unroll=rows * inner * -(-columns // 4) <= UNROLL_LIMIT):
-            row = term(i, 0)
+        def terms(top: Any, k: Any) -> list[Row]:
+            right = other._load(k)
+            return [_operate("fmul", _splat(self.item(top + i, k), columns), right) for i in range(height)]
+
+        for band in loop(0, rows // height, unroll=unroll):
+            top = band * height
+            totals = terms(top, 0)
             if inner <= _LONGEST_UNROLLED_SUM:
                 for k in range(1, inner):
-                    row = builder().fadd(row, term(i, k), flags=FLAGS)
-                result._store(i, row)
+                    totals = [_operate("fadd", *pair) for pair in zip(totals, terms(top, k), strict=True)]
             else:
-                total = Matrix.empty(1, columns)
-                total._store(0, row)
+                running = Matrix.empty(height, columns)
+                for i, total in enumerate(totals):
+                    running._store(i, total)
                 for k in loop(1, inner):
-                    total._store(0, builder().fadd(total._load(0), term(i, k), flags=FLAGS))
-                result._store(i, total._load(0))
+                    for i, term in enumerate(terms(top, k)):
+                        running._store(i, _operate("fadd", running._load(i), term))
+                totals = [running._load(i) for i in range(height)]
+            for i, total in enumerate(totals):
+                result._store(top + i, total)
         return result
 
     def _combine(self, operation: str, other: Any, result: Matrix) -> Matrix:
         for i in self._rows():
-            row = getattr(builder(), operation)(self._load(i), self._broadcast(other, i), flags=FLAGS)
-            result._store(i, row)
+            result._store(i, _operate(operation, self._load(i), self._broadcast(other, i)))
         return result
 
-    def _broadcast(self, source: Any, i: Any) -> ir.Value:
+    def _broadcast(self, source: Any, i: Any) -> Row:
         """Row i of a number, a row or a matrix, stretched to this shape."""
         if not isinstance(source, Matrix):
-            return _splat(lower(source), self.shape[1])
+            return _splat(source, self.shape[1])
         if source.shape not in (self.shape, (1, self.shape[1])):
             raise ValueError(f"Cannot combine matrices of shapes {self.shape} and {source.shape}.")
         return source._load(i if source.shape[0] > 1 else 0)
 
     def _rows(self) -> Iterator[Any]:
-        return loop(0, self.shape[0], unroll=self.shape[0] * self.shape[1] <= UNROLL_LIMIT)
+        return loop(0, self.shape[0], unroll=self.shape[0] * self.shape[1] <= _UNROLL_LIMIT)
 
     def _has_contiguous_rows(self) -> bool:
         return self.strides[1] == 1 or self.shape[1] == 1
@@ -156,20 +183,27 @@ class Matrix:
         offset = row * self.strides[0] + column * self.strides[1]
         return builder().gep(self.address, [lower(offset, INTEGER)], inbounds=True)
 
-    def _row_address(self, i: Any) -> ir.Value:
-        return builder().bitcast(self._address_of(i, 0), ir.VectorType(REAL, self.shape[1]).as_pointer())
+    def _vector_address(self, i: Any, start: int, width: int) -> ir.Value:
+        return builder().bitcast(self._address_of(i, start), ir.VectorType(REAL, width).as_pointer())
 
-    def _load(self, i: Any) -> ir.Value:
-        if self._has_contiguous_rows():
-            return builder().load(self._row_address(i), align=8)
-        row = ir.VectorType(REAL, self.shape[1])(ir.Undefined)
-        for j in range(self.shape[1]):
-            row = builder().insert_element(row, self.item(i, j).value, _LANE(j))
+    def _load(self, i: Any) -> Row:
+        row = []
+        for start, width in _pieces(self.shape[1]):
+            if self._has_contiguous_rows():
+                vector = builder().load(self._vector_address(i, start, width), align=8)
+            else:
+                vector = ir.VectorType(REAL, width)(ir.Undefined)
+                for j in range(width):
+                    vector = builder().insert_element(vector, self.item(i, start + j).value, _LANE(j))
+            row.append(vector)
         return row
 
-    def _store(self, i: Any, row: ir.Value) -> None:
-        if self._has_contiguous_rows():
-            builder().store(row, self._row_address(i), align=8)
-            return
-        for j in range(self.shape[1]):
-            builder().store(builder().extract_element(row, _LANE(j)), self._address_of(i, j))
+    def _store(self, i: Any, row: Row) -> None:
+        for (start, width), vector in zip(_pieces(self.shape[1]), row, strict=True):
+            if self._has_contiguous_rows():
+                builder().store(vector, self._vector_address(i, start, width), align=8)
+            else:
+                for j in range(width):
+                    builder().store(
+                        builder().extract_element(vector, _LANE(j)), self._address_of(i, start + j)
+                    )

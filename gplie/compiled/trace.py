@@ -181,6 +181,18 @@ def loop(start: Any, stop: Any, reverse: bool = False, unroll: bool = False) -> 
     with cgutils.for_range(builder(), lower(stop, INTEGER), start=lower(start, INTEGER)) as counter:
         index = Scalar(counter.index)
         yield start + stop - 1 - index if reverse else index
+        latch = builder().block
+    latch.terminator.set_metadata("llvm.loop", _leave_as_written(builder().module))
+
+
+def _leave_as_written(module: ir.Module) -> ir.MDValue:
+    """Stops LLVM from unrolling or vectorising a loop, which spills the rows that are vectors already."""
+    hints = [["llvm.loop.unroll.disable"], ["llvm.loop.vectorize.enable", ir.IntType(1)(0)]]
+    operands = [module.add_metadata(hint) for hint in hints]
+    node = ir.MDValue(module, operands, name=str(len(module.metadata)))
+    # LLVM identifies a loop's hints by a node whose first operand is itself.
+    node.operands = (node, *operands)
+    return node
 
 
 def loop_while(condition: Callable[[], Scalar]) -> Iterator[None]:

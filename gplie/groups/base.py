@@ -215,7 +215,9 @@ class Group(ABC):
         return path
 
     def _run(self, name: str, *arguments: tuple[Any, int]) -> Tensor:
-        tensors = [torch.as_tensor(value) if not isinstance(value, Tensor) else value for value, _ in arguments]
+        tensors = [
+            torch.as_tensor(value) if not isinstance(value, Tensor) else value for value, _ in arguments
+        ]
         for tensor, (_, size) in zip(tensors, arguments, strict=True):
             if tensor.shape[-1:] != (size,):
                 raise ValueError(f"{self} expects a last axis of {size}, got shape {tuple(tensor.shape)}.")

@@ -23,7 +23,9 @@ class Product(Group):
 
     def __init__(self, *groups: Group) -> None:
         if not groups or not all(isinstance(group, Group) for group in groups):
-            raise TypeError(f"Product takes one or more groups, such as Product(SO3(), Circle()); got {groups}.")
+            raise TypeError(
+                f"Product takes one or more groups, such as Product(SO3(), Circle()); got {groups}."
+            )
         object.__setattr__(self, "groups", groups)
 
     def __repr__(self) -> str:

@@ -15,7 +15,9 @@ from ..compiled.trace import Scalar, loop
 from . import series
 
 
-def discretise(drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor) -> tuple[Tensor, Tensor]:
+def discretise(
+    drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor
+) -> tuple[Tensor, Tensor]:
     """A and Q, each (..., N, m, m), for matrices (..., m, m) and non-negative steps (..., N).
 
     `rate` (...) bounds the drift's eigenvalues, and `depth` the number of states that noise passes through.
@@ -83,8 +85,9 @@ class _Discretise(torch.autograd.Function):
 
 def _series(length: Scalar, inputs: Any) -> series.TracedSeries:
     drift, diffusion, rate, depth, steps = inputs
-    longest = series.largest(length, lambda k: steps[k].item())
-    return series.TracedSeries(drift[0], diffusion[0], rate[0].item(), depth, longest)
+    return series.TracedSeries(
+        drift[0], diffusion[0], rate[0].item(), depth, length, lambda k: steps[k].item()
+    )
 
 
 def _discretise(length: Scalar, inputs: Any, results: Any) -> None:

@@ -49,7 +49,9 @@ class StateSpace:
     @property
     def batch_shape(self) -> torch.Size:
         matrices = (self.drift, self.diffusion, self.initial)
-        return torch.broadcast_shapes(*(m.shape[:-2] for m in matrices), self.readout.shape[:-1], self.rate.shape)
+        return torch.broadcast_shapes(
+            *(m.shape[:-2] for m in matrices), self.readout.shape[:-1], self.rate.shape
+        )
 
     def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:
         """A and Q (..., N, m, m) with s(t + h) = A s(t) + N(0, Q), for steps h ≥ 0 of shape (..., N)."""
@@ -59,7 +61,9 @@ class StateSpace:
         """The chain through sorted times (..., N), at the first of which the state is N(0, initial)."""
         matrices = (m.unsqueeze(-3) for m in (self.drift, self.diffusion, self.initial))
         drift, diffusion, initial = matrices
-        return SdeSteps(drift, diffusion, initial, self.rate[..., None, None, None], self.depth, times[..., None, None])
+        return SdeSteps(
+            drift, diffusion, initial, self.rate[..., None, None, None], self.depth, times[..., None, None]
+        )
 
     def covariance_after(self, elapsed: Tensor) -> Tensor:
         """The state's covariance (..., N, m, m) at times (..., N) since the start."""

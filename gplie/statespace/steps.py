@@ -11,7 +11,7 @@ from ..compiled.algebra import where
 from ..compiled.matrix import Matrix
 from ..compiled.trace import Scalar, when
 from .discretise import discretise
-from .series import TracedSeries, largest
+from .series import TracedSeries
 
 
 class SdeSteps(NamedTuple):
@@ -45,8 +45,9 @@ class SdeSteps(NamedTuple):
 class _SdeReader:
     def __init__(self, steps: SdeSteps, length: Scalar, gradients: SdeSteps) -> None:
         self.steps, self.gradients = steps, gradients
-        longest = largest(length, self._step)
-        self.series = TracedSeries(steps.drift[0], steps.diffusion[0], steps.rate[0].item(), steps.depth, longest)
+        self.series = TracedSeries(
+            steps.drift[0], steps.diffusion[0], steps.rate[0].item(), steps.depth, length, self._step
+        )
 
     def at(self, k: Scalar) -> tuple[Any, Any, Any]:
         self.transition, noise = self.series.at(self._step(k))
