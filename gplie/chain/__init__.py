@@ -5,10 +5,11 @@
 The state before step 0 is zero, so b₀ and Q₀ are the first state's mean and covariance.
 """
 
+from ..compiled.prefix import prefix_scan
 from .coupled import CoupledSteps
 from .engine import Chain, sample_deviations
 from .model import DenseSteps, Sites, Smoothed, Steps
-from .prefix import prefix_scan, recur
+from .recurrence import recur
 
 __all__ = [
     "Chain",

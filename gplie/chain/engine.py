@@ -13,7 +13,7 @@ from .. import settings
 from ..compiled.algebra import square_root
 from . import scan, sweep
 from .model import Filtered, Sites, Smoothed, Steps
-from .prefix import recur
+from .recurrence import recur
 
 
 class Chain:

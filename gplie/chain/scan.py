@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import eye, symmetric
+from ..compiled.prefix import prefix_scan
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Steps
-from .prefix import prefix_scan, recur
+from .recurrence import recur
 
 
 def run_filter(steps: Steps, sites: Sites, keep: bool) -> tuple[Tensor, Filtered | None]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 
@@ -32,18 +31,3 @@ def prefix_scan(
             take([result], *at)[0].copy_(part)
         results.append(result)
     return results
-
-
-def recur(transition: Tensor, shift: Tensor, reverse: bool = False) -> Tensor:
-    """Solves xₖ = Fₖ xₖ₋₁ + bₖ from zero, for F (..., N, n, n) and b (..., N, n, columns).
-
-    With `reverse`, xₖ = Fₖ xₖ₊₁ + bₖ.
-    """
-    if reverse:
-        return recur(transition.flip(-3), shift.flip(-3)).flip(-3)
-
-    def compose(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequence[Tensor]:
-        return later[0] @ earlier[0], later[0] @ earlier[1] + later[1]
-
-    batch = torch.broadcast_shapes(transition.shape[:-2], shift.shape[:-2])
-    return prefix_scan(compose, (transition, shift.expand(*batch, -1, -1)), -3)[1]
