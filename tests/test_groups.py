@@ -171,3 +171,14 @@ def test_rounded_matrices_are_normalised_and_others_refused():
         SO3().from_matrix(matrix * torch.tensor([1, 1, -1]))
     with pytest.raises(ValueError, match="scaled"):
         SO3().from_matrix(2 * matrix)
+
+
+@every_group
+@pytest.mark.parametrize("length", [0, 1, 12])
+def test_develop_applies_increments_in_order(group, length):
+    increments, start = torch.randn(3, length, group.dim), group.exp(torch.randn(2, 1, group.dim))
+    expected = [start.expand(2, 3, -1)]
+    for increment in increments.unbind(-2):
+        expected.append(group.retract(expected[-1], increment))
+    close(group.develop(increments, start), torch.stack(expected, -2))
+    close(group.develop(increments)[:, 0], group.identity(3))

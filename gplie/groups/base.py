@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from functools import reduce
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compiled.pointwise import evaluate
+from ..compiled.prefix import prefix_scan
 from . import formulas
 from .formulas import Rows, Vector
 
@@ -82,6 +84,16 @@ class Group(ABC):
         """The group on the same elements in which translation is independent of rotation."""
         return self
 
+    @property
+    def period(self) -> float:
+        """The angle after which Exp repeats itself, in a group that is a single factor."""
+        return math.tau
+
+    @property
+    def winding_power(self) -> int:
+        """The n for which det J(v) falls as angle⁻ⁿ from one branch of Log to the next."""
+        raise NotImplementedError(f"{self} must define winding_power for densities to sum over its windings.")
+
     @abstractmethod
     def exp_formula(self, v: Vector) -> Vector: ...
 
@@ -134,6 +146,9 @@ class Group(ABC):
     def from_decoupled_formula(self, g: Vector) -> Rows:
         return formulas.identity(self.dim)
 
+    def turning_formula(self, v: Vector) -> Vector:
+        return v
+
     def _from_flat_matrix(self, flat: Vector) -> Vector:
         size = self.matrix_size
         return self.from_matrix_formula([flat[i * size : (i + 1) * size] for i in range(size)])
@@ -166,6 +181,33 @@ class Group(ABC):
     def retract(self, g: Tensor, v: Tensor) -> Tensor:
         """g Exp(v)."""
         return self._run("retract_formula", (g, self.width), (v, self.dim))
+
+    def develop(self, increments: Tensor, start: Tensor | None = None) -> Tensor:
+        """The path (..., N + 1, width) with gₖ = gₖ₋₁ Exp(incrementsₖ), for increments (..., N, dim).
+
+        It begins at `start` (..., width), or at the identity.
+        """
+        increments = increments if isinstance(increments, Tensor) else torch.as_tensor(increments)
+        if increments.ndim < 2 or increments.shape[-1] != self.dim:
+            raise ValueError(
+                f"increments must have shape (..., N, {self.dim}), got {tuple(increments.shape)}."
+            )
+        steps = self.exp(torch.nn.functional.pad(increments, (0, 0, 1, 0)))
+        (path,) = prefix_scan(lambda earlier, later: [self.compose(earlier[0], later[0])], [steps], -2)
+        if start is not None:
+            start = torch.as_tensor(start, device=path.device)
+            if start.shape[-1:] != (self.width,):
+                raise ValueError(f"start must have shape (..., {self.width}), got {tuple(start.shape)}.")
+            # Applied last, so that large coordinates are rounded once.
+            path = self.compose(self.normalize(start.to(torch.result_type(start, path)))[..., None, :], path)
+        return self.normalize(path) if self.quaternions else path
+
+    def turning(self, v: Tensor) -> Tensor:
+        """The part of v that grows with the angle θ from one branch of Log to the next.
+
+        In a single factor with θ > 0, the branches are v + k (period / θ) turning(v) for whole k.
+        """
+        return self._run("turning_formula", (v, self.dim))
 
     def normalize(self, g: Tensor) -> Tensor:
         """The element with its quaternions scaled to unit length."""

@@ -13,6 +13,7 @@ from .formulas import Rows, Vector
 class _Flat(Group):
     n: int
     is_abelian = True
+    winding_power = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.n, int) or self.n < 1:

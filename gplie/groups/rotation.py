@@ -33,6 +33,7 @@ class _Quaternions(Group):
     point_dim = 3
     angular = (True, True, True)
     quaternions = (0,)
+    winding_power = 2
 
     def exp_formula(self, v: Vector) -> Vector:
         cosine, sinc, *_ = f.trigonometric_ratios(0.25 * f.dot(v, v))
@@ -88,6 +89,7 @@ class S3(_Quaternions):
     """
 
     matrix_size = 4
+    period = 2 * math.tau
 
     def __repr__(self) -> str:
         return "S3()"

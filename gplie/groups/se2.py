@@ -21,6 +21,7 @@ class SE2(Group):
     point_dim = 2
     matrix_size = 3
     angular = (False, False, True)
+    winding_power = 2
 
     @property
     def decoupled(self) -> Group:

@@ -44,6 +44,7 @@ class SE3(Group):
     matrix_size = 4
     angular = (False, False, False, True, True, True)
     quaternions = (3,)
+    winding_power = 4
 
     @property
     def decoupled(self) -> Group:
@@ -87,6 +88,11 @@ class SE3(Group):
     def jacobian_determinant_formula(self, v: Vector) -> Vector:
         (determinant,) = _ROTATION.jacobian_determinant_formula(v[3:])
         return [determinant * determinant]
+
+    def turning_formula(self, v: Vector) -> Vector:
+        # The travel along the screw's axis is the same on every branch.
+        linear, angular = v[:3], v[3:]
+        return f.add(linear, f.scale(-f.dot(linear, angular) / f.dot(angular, angular), angular)) + angular
 
     def from_decoupled_formula(self, g: Vector) -> Rows:
         return f.block_diagonal([f.transpose(rotation_matrix(g[3:])), f.identity(3)])

@@ -1,0 +1,80 @@
+"""Turns the arguments of a density into tensors, or says which one is wrong."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..groups import Group
+
+
+def require_group(group: Any) -> Group:
+    if not isinstance(group, Group):
+        raise TypeError(f"group must be a group such as gplie.SO3(), got {group!r}.")
+    return group
+
+
+def placement(*values: Any) -> dict[str, Any]:
+    """The dtype and device for results: those of the arrays among `values`, or else torch's defaults."""
+    tensors = [
+        value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+        for value in values
+        if hasattr(value, "dtype")
+    ]
+    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()] or [torch.get_default_dtype()]
+    devices = sorted((tensor.device for tensor in tensors), key=lambda device: device.type == "cpu")
+    return {"dtype": reduce(torch.promote_types, dtypes), "device": devices[0] if devices else None}
+
+
+def shaped(name: str, value: Any, *trailing: int | str, **placed: Any) -> Tensor:
+    """The value as a tensor whose last axes are `trailing`. An axis given by name may have any size."""
+    tensor = torch.as_tensor(value, **placed)
+    sizes = tensor.shape[tensor.ndim - len(trailing) :]
+    if tensor.ndim < len(trailing) or any(
+        isinstance(wanted, int) and wanted != size for wanted, size in zip(trailing, sizes, strict=True)
+    ):
+        wanted = ", ".join(map(str, ("...", *trailing)))
+        raise ValueError(f"{name} must have shape ({wanted}), got {tuple(tensor.shape)}.")
+    return tensor
+
+
+def finite(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} must be finite.")
+    return tensor
+
+
+def elements(name: str, group: Group, value: Any, *leading: int | str, device: Any = None) -> Tensor:
+    """Float64 elements (..., *leading, width) with quaternions of unit length. NaN passes through."""
+    g = shaped(name, value, *leading, group.width, dtype=torch.float64, device=device)
+    if g.isinf().any():
+        raise ValueError(f"{name} must not be infinite.")
+    for start in group.quaternions:
+        if (g.detach()[..., start : start + 4].square().sum(-1) == 0).any():
+            raise ValueError(f"{name} has a quaternion of length zero, which is no rotation.")
+    return group.normalize(g) if group.quaternions else g
+
+
+def require_covariance(name: str, matrix: Tensor, definite: bool) -> None:
+    """Refuses a matrix that is not symmetric and positive definite, or semidefinite up to rounding."""
+    tolerance = torch.finfo(matrix.dtype).eps ** 0.5
+    matrix = finite(name, matrix.detach().double())
+    slack = tolerance * matrix.diagonal(dim1=-2, dim2=-1).abs().amax(-1)[..., None, None] + 1e-300
+    if ((matrix - matrix.mT).abs() > slack).any():
+        raise ValueError(f"{name} must be symmetric.")
+    if not definite:
+        matrix = matrix + slack * torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    if torch.linalg.cholesky_ex(matrix).info.any():
+        raise ValueError(f"{name} must be positive definite{'' if definite else ' or semidefinite'}.")
+
+
+def broadcast(**shapes: tuple[int, ...]) -> torch.Size:
+    """The common batch shape of the named arguments."""
+    try:
+        return torch.broadcast_shapes(*shapes.values())
+    except RuntimeError:
+        listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"These batch shapes do not broadcast: {listed}.") from None
