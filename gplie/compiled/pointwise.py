@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .launch import Buffer, allocate, can_compile, launch
-from .trace import Scalar, loop
+from .reverse import pull_back
+from .trace import Scalar, builder, loop
 
 # Takes one list of scalars for each argument, and returns one for each result. Results may hold constants.
 Formula = Callable[..., tuple[list[Any], ...]]
@@ -21,23 +22,65 @@ Formula = Callable[..., tuple[list[Any], ...]]
 def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
     """The formula's results for every row. Leading axes broadcast.
 
-    Float64 CPU tensors that need no gradient go through compiled code, which is looked up by `formula`:
-    pass the same function, or a method of an equal object, each time.
+    Float64 CPU tensors go through compiled code, as do their first derivatives in reverse mode. The code
+    is looked up by `formula`: pass the same function, or a method of an equal object, each time.
     """
-    if not can_compile(*tensors) or any(map(_needs_gradient, tensors)):
+    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    if not _are_plain(*tensors) or (needs_gradient and torch._C._are_functorch_transforms_active()):
         return _evaluate_in_torch(formula, *tensors)
     shapes = {t.shape[:-1] for t in tensors}
     batch = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
-    count = math.prod(batch)
-    widths = _result_widths(formula, tuple(t.shape[-1] for t in tensors))
+    rows = [t.expand(*batch, -1).reshape(1, math.prod(batch), 1, t.shape[-1]) for t in tensors]
+    results = _Compiled.apply(formula, *rows) if needs_gradient else _run(formula, *rows)
+    return tuple(result.view(*batch, result.shape[-1]) for result in results)
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    return can_compile(*tensors) and all(unpack_dual(t).tangent is None for t in tensors)
+
+
+def _run(formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
+    count, widths = rows[0].shape[1], _result_widths(formula, tuple(row.shape[-1] for row in rows))
     results = tuple(allocate(1, count, 1, width) for width in widths)
-    rows = tuple(t.expand(*batch, -1).reshape(1, count, 1, t.shape[-1]) for t in tensors)
     launch(_map_rows, 1, count, formula, rows, results)
-    return tuple(result.view(*batch, width) for result, width in zip(results, widths, strict=True))
+    return results
 
 
-def _needs_gradient(tensor: Tensor) -> bool:
-    return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None
+class _Compiled(torch.autograd.Function):
+    """Keeps only its inputs: the backward pass works each row out again, which is cheaper than a tape."""
+
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
+        ctx.formula = formula
+        ctx.save_for_backward(*rows)
+        ctx.set_materialize_grads(False)
+        return _run(formula, *rows)
+
+    @staticmethod
+    def backward(ctx: Any, *to_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        rows, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        given = {i: gradient for i, gradient in enumerate(to_results) if gradient is not None}
+        if not torch.is_grad_enabled() and _are_plain(*given.values()):
+            to_rows = tuple(
+                allocate(*r.shape) if want else None for r, want in zip(rows, wanted, strict=True)
+            )
+            launch(_pull_rows, 1, rows[0].shape[1], ctx.formula, rows, to_results, to_rows)
+            return None, *to_rows
+        # Higher derivatives and batched gradients need torch's own operations.
+        with torch.enable_grad():
+            results = _evaluate_in_torch(ctx.formula, *rows)
+        given = {i: gradient for i, gradient in given.items() if results[i].requires_grad}
+        sources = [row for row, want in zip(rows, wanted, strict=True) if want]
+        found = iter(
+            torch.autograd.grad(
+                [results[i] for i in given],
+                sources,
+                list(given.values()),
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        )
+        return None, *(next(found) if want else None for want in wanted)
 
 
 def _evaluate_in_torch(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -57,8 +100,32 @@ def _result_widths(formula: Formula, widths: tuple[int, ...]) -> tuple[int, ...]
 
 def _map_rows(count: Scalar, formula: Formula, rows: tuple[Buffer, ...], results: tuple[Buffer, ...]) -> None:
     for k in loop(0, count):
-        arguments = [[row[k].item(0, j) for j in range(row.shape[1])] for row in rows]
-        for result, entries in zip(results, formula(*arguments), strict=True):
-            target = result[k]
-            for j, entry in enumerate(entries):
-                target.put(0, j, entry)
+        for result, entries in zip(results, formula(*(_read(row, k) for row in rows)), strict=True):
+            _write(result, k, entries)
+
+
+def _pull_rows(count: Scalar, formula: Formula, rows: Any, to_results: Any, to_rows: Any) -> None:
+    for k in loop(0, count):
+        arguments = [_read(row, k) for row in rows]
+        recorded = builder().block.instructions
+        first = len(recorded)
+        results = formula(*arguments)
+        instructions, seeds = recorded[first:], list[Any]()
+        for entries, to_result in zip(results, to_results, strict=True):
+            if to_result is not None:
+                seeds += zip(entries, _read(to_result, k), strict=True)
+        gradient = pull_back(instructions, seeds)
+        for argument, to_row in zip(arguments, to_rows, strict=True):
+            if to_row is not None:
+                _write(to_row, k, list(map(gradient, argument)))
+
+
+def _read(rows: Buffer, k: Scalar) -> list[Scalar]:
+    row = rows[k]
+    return [row.item(0, j) for j in range(rows.shape[1])]
+
+
+def _write(rows: Buffer, k: Scalar, entries: list[Any]) -> None:
+    row = rows[k]
+    for j, entry in enumerate(entries):
+        row.put(0, j, entry)

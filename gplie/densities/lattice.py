@@ -131,7 +131,7 @@ def _enumerate(form: _Triangular, limit: Tensor | None, nodes: int) -> tuple[Ten
             if limit is None:
                 first = last = centre.round()
             else:
-                # The slack keeps the best term when the exponent is so large that rounding exceeds the headroom.
+                # The slack keeps the best term of an exponent whose rounding error exceeds the headroom.
                 reach = (limit[row] * (1 + 1e-12) - cost).clamp(min=0).sqrt() / spacing
                 first, last = (centre - reach).ceil(), (centre + reach).floor()
             counts = torch.where(is_dense, nodes, last - first + 1)

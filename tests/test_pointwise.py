@@ -1,0 +1,39 @@
+"""Compiled formulas have the same derivatives as torch gives them, by every route."""
+
+import torch
+from torch.testing import assert_close
+
+from gplie.compiled.algebra import where
+from gplie.compiled.pointwise import evaluate
+
+
+def formula(a, b):
+    (x, y), (z,) = a, b
+    bent = where(x > y, x.sin() / z, -(y * z).cos()) - (x.abs() + 1.0).sqrt().log()
+    return [bent, x.atan2(z) + y.round(), 2.0, y], [bent * bent], [1.0]
+
+
+def flat(a, b):
+    return torch.cat(evaluate(formula, a, b), -1)
+
+
+def arguments():
+    return torch.randn(5, 2, requires_grad=True), torch.randn(3, 1, 1, requires_grad=True)
+
+
+def test_every_derivative_matches_finite_differences():
+    function = lambda a, b: evaluate(formula, a, b)  # noqa: E731
+    assert torch.autograd.gradcheck(function, arguments(), check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, arguments(), check_fwd_over_rev=True)
+
+
+def test_function_transforms_agree_with_the_compiled_gradient():
+    a, b = arguments()
+    assert_close(torch.func.grad(lambda a: flat(a, b).sum())(a), torch.autograd.grad(flat(a, b).sum(), a)[0])
+    assert_close(torch.vmap(lambda c: c * flat(a, b))(torch.ones(1))[0], flat(a, b))
+
+
+def test_results_can_be_changed_in_place():
+    a, b = arguments()
+    (expected,) = torch.autograd.grad(evaluate(formula, a, b)[0].sum(), a)
+    assert_close(torch.autograd.grad(evaluate(formula, a, b)[0].mul_(2).sum(), a)[0], 2 * expected)
