@@ -1,0 +1,57 @@
+"""What the readers return and the writers take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from ..groups import Group
+from .stamps import Stamps
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Where a trajectory came from. Each format adds what its writer needs to give the same file back."""
+
+    format: str
+    files: tuple[Path, ...]
+    seconds: np.ndarray
+
+    def nearest_rows(self, seconds: np.ndarray, usable: np.ndarray | None = None) -> np.ndarray:
+        """For each time, the row of the file that is closest to it."""
+        rows = np.arange(len(self.seconds))
+        rows = rows[usable] if usable is not None and usable.any() else rows
+        rows = rows[np.argsort(self.seconds[rows], kind="stable")]
+        return rows[np.searchsorted((self.seconds[rows[1:]] + self.seconds[rows[:-1]]) / 2, seconds)]
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """Poses over time. `dataclasses.replace` gives it new ones, and keeps its file's layout for writing.
+
+    Attributes:
+        times: float64 seconds (N,), in the order of the file.
+        poses: Elements (N, width) of `group`, NaN where missing. A skeleton has (joints, N, 4).
+        covariance: Body-frame covariances (N, dim, dim), if the file has them.
+        names: The names of a skeleton's joints.
+        translations: The positions (joints that move, N, 3) of a skeleton's joints that have them.
+    """
+
+    times: Tensor
+    poses: Tensor
+    group: Group
+    covariance: Tensor | None = None
+    names: tuple[str, ...] = ()
+    translations: Trajectory | None = None
+    stamps: Stamps | None = field(default=None, repr=False)
+    source: Source | None = field(default=None, repr=False)
+
+    def exact_stamps(self) -> Stamps:
+        """The stamps as they were read, unless the times have changed since."""
+        seconds = self.times.detach().cpu().double().numpy()
+        if self.stamps is not None and np.array_equal(self.stamps.seconds, seconds):
+            return self.stamps
+        return Stamps.from_seconds(seconds)
