@@ -49,6 +49,17 @@ def about_an_axis(group, angles):
     return group.exp(angles[:, None] * torch.tensor([2.0, 3.0, 6.0]) / 7), 8 * math.pi * (1 - angles.cos())
 
 
+def assert_normalised_and_sampled(law):
+    """For an isotropic law about the identity."""
+    group = law.group
+    edges = torch.linspace(0, group.period / 2, 2001)
+    values, measure = about_an_axis(group, (edges[1:] + edges[:-1]) / 2)
+    cumulative = (law.log_prob(values).exp() * measure * edges.diff()).cumsum(0)
+    assert cumulative[-1].item() == pytest.approx(1, abs=1e-9)
+    angles = group.log(law.sample((20_000,))).norm(dim=-1)
+    assert stats.kstest(angles, lambda x: np.interp(x, edges, [0, *cumulative])).pvalue > 1e-3
+
+
 def test_the_published_figure():
     law = WrappedNormal(SO3(), SO3().identity(), 0.5 * torch.eye(3))
     density = law.log_prob(SO3().exp(torch.tensor([0.0, 1.0, 0.0]))).exp()
@@ -69,13 +80,7 @@ def test_density_is_the_sum_over_windings(group, scale):
 @pytest.mark.parametrize("group", [SO3(), S3()], ids=repr)
 @pytest.mark.parametrize("variance", [0.01, 1.0, 30.0, 1e8])
 def test_rotations_integrate_to_one_and_match_their_samples(group, variance):
-    law = WrappedNormal(group, group.identity(), variance * torch.eye(3))
-    edges = torch.linspace(0, group.period / 2, 2001)
-    values, measure = about_an_axis(group, (edges[1:] + edges[:-1]) / 2)
-    cumulative = (law.log_prob(values).exp() * measure * edges.diff()).cumsum(0)
-    assert cumulative[-1].item() == pytest.approx(1, abs=1e-9)
-    angles = group.log(law.sample((20_000,))).norm(dim=-1)
-    assert stats.kstest(angles, lambda x: np.interp(x, edges, [0, *cumulative])).pvalue > 1e-3
+    assert_normalised_and_sampled(WrappedNormal(group, group.identity(), variance * torch.eye(3)))
 
 
 @pytest.mark.parametrize(

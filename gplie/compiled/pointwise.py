@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .launch import Buffer, allocate, can_compile, launch
+from .matrix import Matrix
 from .reverse import pull_back
 from .trace import Scalar, builder, loop
 
@@ -100,32 +101,30 @@ def _result_widths(formula: Formula, widths: tuple[int, ...]) -> tuple[int, ...]
 
 def _map_rows(count: Scalar, formula: Formula, rows: tuple[Buffer, ...], results: tuple[Buffer, ...]) -> None:
     for k in loop(0, count):
-        for result, entries in zip(results, formula(*(_read(row, k) for row in rows)), strict=True):
-            _write(result, k, entries)
+        for result, entries in zip(results, formula(*(read_row(row[k]) for row in rows)), strict=True):
+            write_row(result[k], entries)
 
 
 def _pull_rows(count: Scalar, formula: Formula, rows: Any, to_results: Any, to_rows: Any) -> None:
     for k in loop(0, count):
-        arguments = [_read(row, k) for row in rows]
+        arguments = [read_row(row[k]) for row in rows]
         recorded = builder().block.instructions
         first = len(recorded)
         results = formula(*arguments)
         instructions, seeds = recorded[first:], list[Any]()
         for entries, to_result in zip(results, to_results, strict=True):
             if to_result is not None:
-                seeds += zip(entries, _read(to_result, k), strict=True)
+                seeds += zip(entries, read_row(to_result[k]), strict=True)
         gradient = pull_back(instructions, seeds)
         for argument, to_row in zip(arguments, to_rows, strict=True):
             if to_row is not None:
-                _write(to_row, k, list(map(gradient, argument)))
+                write_row(to_row[k], list(map(gradient, argument)))
 
 
-def _read(rows: Buffer, k: Scalar) -> list[Scalar]:
-    row = rows[k]
-    return [row.item(0, j) for j in range(rows.shape[1])]
+def read_row(row: Matrix) -> list[Scalar]:
+    return [row.item(0, j) for j in range(row.shape[1])]
 
 
-def _write(rows: Buffer, k: Scalar, entries: list[Any]) -> None:
-    row = rows[k]
+def write_row(row: Matrix, entries: list[Any]) -> None:
     for j, entry in enumerate(entries):
         row.put(0, j, entry)

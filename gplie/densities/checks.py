@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -45,6 +46,18 @@ def finite(name: str, tensor: Tensor) -> Tensor:
     if not tensor.isfinite().all():
         raise ValueError(f"{name} must be finite.")
     return tensor
+
+
+def positive(name: str, tensor: Tensor) -> Tensor:
+    if not (finite(name, tensor) > 0).all():
+        raise ValueError(f"{name} must be positive, got {tensor.min().item()}.")
+    return tensor
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+    return int(value)
 
 
 def elements(name: str, group: Group, value: Any, *leading: int | str, device: Any = None) -> Tensor:

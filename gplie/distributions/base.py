@@ -60,3 +60,48 @@ class GroupDistribution(Distribution):
 
     def _white(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.float64, device=self._device)
+
+
+class CentredDistribution(GroupDistribution):
+    """The law of loc · e, where e and e⁻¹ are equally likely."""
+
+    _loc: Tensor
+
+    @property
+    def loc(self) -> Tensor:
+        return self._loc.expand(*self.batch_shape, -1)
+
+    @property
+    def mean(self) -> Tensor:
+        """`loc`, about which the law is symmetric."""
+        return self.loc
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        return self.group.retract(self._centre(), self._draw_tangents(shape))
+
+    def _log_density(self, value: Tensor) -> Tensor:
+        return self._log_density_of_offset(self.group.between(self._centre(), value))
+
+    def _centre(self) -> Tensor:
+        return checks.elements("loc", self.group, self._loc, device=self._device)
+
+    def _draw_tangents(self, shape: torch.Size) -> Tensor:
+        raise NotImplementedError
+
+    def _log_density_of_offset(self, offset: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class PathDistribution(GroupDistribution):
+    """A law of paths (..., N, width). Samples begin at `start`, and a density is given the first pose."""
+
+    def __init__(
+        self, group: Group, length: int, start: Any, placed: dict[str, Any], **batches: tuple[int, ...]
+    ) -> None:
+        self.start = None
+        if start is not None:
+            self.start = checks.finite(
+                "start", checks.elements("start", group, start, device=placed["device"])
+            )
+            batches["start"] = self.start.shape[:-1]
+        super().__init__(group, checks.broadcast(**batches), (length, group.width), placed)

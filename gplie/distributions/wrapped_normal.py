@@ -10,10 +10,10 @@ from torch import Tensor
 from ..compiled.algebra import square_root, symmetric
 from ..densities import checks, wrapped_log_density
 from ..groups import Group
-from .base import GroupDistribution
+from .base import CentredDistribution
 
 
-class WrappedNormal(GroupDistribution):
+class WrappedNormal(CentredDistribution):
     """The law of loc · Exp(v) with v ~ N(0, covariance), for `loc` (..., width) and (..., dim, dim).
 
     The density sums N(v; 0, covariance) / |det J(v)| over every v that reaches the value. On groups with
@@ -37,27 +37,14 @@ class WrappedNormal(GroupDistribution):
         super().__init__(group, batch, (group.width,), placed)
 
     @property
-    def loc(self) -> Tensor:
-        return self._loc.expand(*self.batch_shape, -1)
-
-    @property
-    def mean(self) -> Tensor:
-        """`loc`, about which the law is symmetric."""
-        return self.loc
-
-    @property
     def covariance(self) -> Tensor:
         """The covariance of v, in the body frame of `loc`."""
         return self._covariance.expand(*self.batch_shape, -1, -1)
 
-    def _draw(self, shape: torch.Size) -> Tensor:
+    def _draw_tangents(self, shape: torch.Size) -> Tensor:
         root = square_root(symmetric(self._covariance.double()))
-        v = torch.einsum("...ij,...j->...i", root, self._white(*shape, self.group.dim))
-        return self.group.retract(self._centre(), v)
+        return torch.einsum("...ij,...j->...i", root, self._white(*shape, self.group.dim))
 
-    def _log_density(self, value: Tensor) -> Tensor:
-        v = self.group.difference(self._centre(), value)
-        return wrapped_log_density(self.group, v, symmetric(self._covariance.double()), self.principal)
-
-    def _centre(self) -> Tensor:
-        return checks.elements("loc", self.group, self._loc, device=self._device)
+    def _log_density_of_offset(self, offset: Tensor) -> Tensor:
+        covariance = symmetric(self._covariance.double())
+        return wrapped_log_density(self.group, self.group.log(offset), covariance, self.principal)
