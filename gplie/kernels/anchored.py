@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -25,8 +25,19 @@ class AnchoredKernel(StateSpaceKernel):
         super().__init__(**kwargs)
         self.origin = float(origin)
         self.initial_variance = None if initial_variance is None else float(initial_variance)
+        self._device = torch.get_default_device()
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Self:
         # Follows the module from device to device, which has no parameter of its own to tell.
-        self.register_buffer("_placement", torch.zeros(0), persistent=False)
+        self._device = fn(torch.zeros(0, device=self._device)).device
+        return super()._apply(fn, *args, **kwargs)
+
+    def __getitem__(self, index: Any) -> Self:
+        # GPyTorch reads the new batch shape off the parameters, and there are none here.
+        kernel = super().__getitem__(index)
+        if self.batch_shape:
+            kernel.batch_shape = torch.empty(self.batch_shape, device=self._device)[index].shape
+        return kernel
 
     def started(self, origin: Tensor | None) -> StateSpace:
         """The process at its own origin, which is None on a group."""
@@ -37,7 +48,7 @@ class AnchoredKernel(StateSpaceKernel):
             return self.started(None)
         if (start < self.origin).any():
             raise ValueError(
-                f"{type(self).__name__} starts at origin={self.origin}, but got the time {start.min().item()}. "
-                "Set origin= at or before every input."
+                f"{type(self).__name__} starts at origin={self.origin}, but got the time "
+                f"{start.min().item()}. Set origin= at or before every input."
             )
         return self.started(start.new_full((), self.origin)).advanced(start - self.origin)

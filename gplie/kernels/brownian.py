@@ -12,4 +12,4 @@ class BrownianKernel(AnchoredKernel):
     """k(s, t) = initial_variance + min(s, t) − origin: unit variance a second."""
 
     def started(self, origin: Tensor | None) -> StateSpace:
-        return brownian(self.initial_variance, self._placement.device)
+        return brownian(self.initial_variance, self._device)

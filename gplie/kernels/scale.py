@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import gpytorch
-import torch
 from torch import Tensor
 
 from ..statespace import StateSpace
@@ -22,5 +21,4 @@ class ScaleKernel(StateSpaceKernel, gpytorch.kernels.ScaleKernel):
         return self.base_kernel.state_space(start).scaled(self.outputscale.double())
 
     def _set_outputscale(self, value: Any) -> None:
-        # GPyTorch would pass a Python number through float32.
-        super()._set_outputscale(torch.as_tensor(value, dtype=torch.float64).to(self.raw_outputscale))
+        self._assign("outputscale", value)

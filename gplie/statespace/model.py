@@ -8,9 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import block, zeros
+from ..compiled.algebra import block, eye, zeros
 from .discretise import discretise
 from .steps import SdeSteps
+
+#: A step costs the cube of the number of states, and keeps its square in memory.
+MOST_STATES = 64
+_SIMPLIFY = "Use fewer terms, a MaternKernel in place of an RBFKernel, or a larger tolerance= for a series."
+
+
+def check_size(size: int, what: str, remedy: str) -> None:
+    if size > MOST_STATES:
+        raise ValueError(f"{what} needs {size} states, and the limit is {MOST_STATES}. {remedy}")
 
 
 class Role(NamedTuple):
@@ -26,7 +35,7 @@ class Role(NamedTuple):
 
 @dataclass(frozen=True)
 class StateSpace:
-    """x(t) = readout · s(t), where ds = drift s dt + dW, Cov(dW) = diffusion dt, and s starts as N(0, initial).
+    """x(t) = readout · s(t), where ds = drift s dt + dW, Cov(dW) = diffusion dt, and s(0) ~ N(0, initial).
 
     The matrices are (..., m, m), `readout` is (..., m) and `rate` is (...). All are float64, and their
     batch axes broadcast.
@@ -80,6 +89,7 @@ class StateSpace:
 
     def __add__(self, other: StateSpace) -> StateSpace:
         """The sum of two independent processes."""
+        check_size(self.size + other.size, f"A sum of {self.size} and {other.size} states", _SIMPLIFY)
         return StateSpace(
             _block_diagonal(self.drift, other.drift),
             _block_diagonal(self.diffusion, other.diffusion),
@@ -88,6 +98,24 @@ class StateSpace:
             torch.maximum(self.rate, other.rate),
             max(self.depth, other.depth),
             self.roles + other.roles,
+        )
+
+    def __mul__(self, other: StateSpace) -> StateSpace:
+        """The process whose kernel is the product of the two.
+
+        Both must be stationary, or one must be stationary and have no diffusion. Otherwise the product's
+        diffusion would change with time.
+        """
+        check_size(self.size * other.size, f"A product of {self.size} and {other.size} states", _SIMPLIFY)
+        return StateSpace(
+            _kronecker(self.drift, eye(other.drift, other.size))
+            + _kronecker(eye(self.drift, self.size), other.drift),
+            _kronecker(self.diffusion, other.initial) + _kronecker(self.initial, other.diffusion),
+            _kronecker(self.initial, other.initial),
+            _kronecker(self.readout[..., None], other.readout[..., None]).squeeze(-1),
+            self.rate + other.rate,
+            self.depth + other.depth - 1,
+            tuple(_product_role(first, second) for first in self.roles for second in other.roles),
         )
 
     def integrated(self, initial_variance: float | None) -> StateSpace:
@@ -133,6 +161,23 @@ def brownian(initial_variance: float | None, device: torch.device) -> StateSpace
     one = torch.ones(1, 1, dtype=torch.float64, device=device)
     role = Role(1, 0, initial_variance is None)
     return StateSpace(0 * one, one, one * (initial_variance or 0.0), one[0], 0 * one[0, 0], 1, (role,))
+
+
+def constant(variance: Tensor) -> StateSpace:
+    """A number that is drawn once, with the variance (...)."""
+    zero = variance.new_zeros(1, 1)
+    return StateSpace(zero, zero, variance[..., None, None], zero[0] + 1.0, zero[0, 0], 1, (Role(1, 0),))
+
+
+def _product_role(first: Role, second: Role) -> Role:
+    parity = first.parity * second.parity
+    if first.derivative is None or second.derivative is None:
+        return Role(parity)
+    return Role(parity, first.derivative + second.derivative, first.is_free or second.is_free)
+
+
+def _kronecker(first: Tensor, second: Tensor) -> Tensor:
+    return (first[..., :, None, :, None] * second[..., None, :, None, :]).flatten(-4, -3).flatten(-2)
 
 
 def _block_diagonal(first: Tensor, second: Tensor) -> Tensor:

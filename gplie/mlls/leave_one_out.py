@@ -1,0 +1,32 @@
+"""The leave-one-out pseudo-likelihood in linear time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from torch import Tensor
+
+from ..operators import MarkovOperator, evaluate
+
+
+class LeaveOneOutPseudoLikelihood(gpytorch.mlls.LeaveOneOutPseudoLikelihood):
+    """Σ log p(yᵢ | all other y) / N, as GPyTorch's class gives it. NaN targets add nothing to the sum.
+
+    Other kernels are treated as GPyTorch treats them.
+    """
+
+    def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any) -> Tensor:
+        observed = self.likelihood(evaluate(function_dist), *params)
+        covariance = observed.lazy_covariance_matrix
+        if not isinstance(covariance, MarkovOperator):
+            return super().forward(function_dist, target, *params)
+        difference = (target - observed.mean).unsqueeze(-1)
+        # Left out, a target misses its prediction by weighted / precision, with variance 1 / precision.
+        weighted, precision = covariance.solve_with_diagonal(difference)
+        precision = torch.where(difference.isnan(), math.tau, precision)
+        total = 0.5 * ((precision / math.tau).log() - weighted.square() / precision).sum((-2, -1))
+        return self._add_other_terms(total, params) / target.shape[-1]

@@ -1,0 +1,16 @@
+"""The linear operators and the prediction strategy that keep GPyTorch's `ExactGP` exact and O(N + M)."""
+
+from .base import MarkovOperator
+from .lazy import LazyKernelOperator
+from .posterior import PosteriorOperator
+from .prior import PriorOperator
+from .strategy import PredictionStrategy, evaluate
+
+__all__ = [
+    "LazyKernelOperator",
+    "MarkovOperator",
+    "PosteriorOperator",
+    "PredictionStrategy",
+    "PriorOperator",
+    "evaluate",
+]
