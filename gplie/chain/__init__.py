@@ -9,7 +9,7 @@ from ..compiled.prefix import prefix_scan
 from .coupled import CoupledSteps
 from .engine import Chain, sample_deviations
 from .model import DenseSteps, Sites, Smoothed, Steps
-from .recurrence import recur
+from .recurrence import recur, spread
 
 __all__ = [
     "Chain",
@@ -20,5 +20,5 @@ __all__ = [
     "Steps",
     "prefix_scan",
     "recur",
-    "sample_deviations",
+    "sample_deviations", "spread",
 ]

@@ -15,7 +15,7 @@ from ..compiled.algebra import eye, symmetric
 from ..compiled.prefix import prefix_scan
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Steps
-from .recurrence import recur
+from .recurrence import recur, spread
 
 
 def run_filter(steps: Steps, sites: Sites, keep: bool) -> tuple[Tensor, Filtered | None]:
@@ -47,7 +47,7 @@ def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
 def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
     transition, _, noise = _dense(steps, sites)
     gain, residual = formulas.reverse(history.covariance, _later(transition), _later(noise))
-    return Smoothed(_spread_backwards(gain, residual), gain, residual)
+    return Smoothed(spread(gain, residual, reverse=True), gain, residual)
 
 
 def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
@@ -136,13 +136,4 @@ def _adjoints(transition: Tensor, sites: Sites, history: Filtered) -> tuple[Tens
     closed, seen = _closed_loop(transition, sites, history)
     carry = _later(closed.mT)
     gradient = recur(carry, _later(seen.mT @ history.weighted), reverse=True)
-    return gradient, _spread_backwards(carry, _later(seen.mT @ history.precision @ seen))
-
-
-def _spread_backwards(gain: Tensor, source: Tensor) -> Tensor:
-    """Solves Xₖ = Eₖ Xₖ₊₁ Eₖᵀ + Sₖ."""
-
-    def compose(first: Sequence[Tensor], then: Sequence[Tensor]) -> Sequence[Tensor]:
-        return then[0] @ first[0], then[0] @ first[1] @ then[0].mT + then[1]
-
-    return symmetric(prefix_scan(compose, (gain.flip(1), source.flip(1)), -3)[1].flip(1))
+    return gradient, spread(carry, _later(seen.mT @ history.precision @ seen), reverse=True)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -151,9 +152,9 @@ def _compile(function: ir.Function) -> Callable[[np.ndarray], None]:
         return numba.void(table), generate
 
     # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
-    run = type(_run)(_run.__code__, {"_call": call, "__name__": __name__})
+    run = FunctionType(_run.__code__, {"_call": call, "__name__": __name__})
     run.__qualname__ = name
-    return numba.njit("void(int64[::1])", cache=True, nogil=True, no_cfunc_wrapper=True)(run)
+    return numba.njit("void(int64[::1])", cache=True, nogil=True)(run)
 
 
 _call: Any

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -18,7 +19,8 @@ def prefix_scan(
         return list(elements)
 
     def take(tensors: Sequence[Tensor], start: int, stop: int, step: int = 1) -> list[Tensor]:
-        return [t[(..., slice(start, stop, step), *[slice(None)] * (-axis - 1))] for t in tensors]
+        index: tuple[Any, ...] = (..., slice(start, stop, step), *[slice(None)] * (-axis - 1))
+        return [tensor[index] for tensor in tensors]
 
     odd = prefix_scan(combine, combine(take(elements, 0, length - 1, 2), take(elements, 1, length, 2)), axis)
     even = combine(take(odd, 0, (length - 1) // 2), take(elements, 2, length, 2))

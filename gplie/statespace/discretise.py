@@ -47,7 +47,7 @@ def _discretise_in_torch(
         unit = torch.where(longest > 0, longest, 1.0 / (1.0 + rate))[..., None, None]
     terms = [torch.broadcast_tensors(drift * unit, diffusion * unit)]
     for power in range(2, series.leading_terms(depth) + series.EXTRA_TERMS + 1):
-        terms.append(series.next_term(terms[0][0], *terms[-1], power))
+        terms.append(series.next_term(terms[0][0], terms[-1][0], terms[-1][1], power))
     fraction = (steps * shrink)[..., None] / unit
     powers = fraction ** torch.arange(1, len(terms) + 1, device=steps.device)
     change, noise = (

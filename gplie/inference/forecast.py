@@ -1,0 +1,210 @@
+"""The path beyond a knot, where no observation constrains it. Time runs away from the knot."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..chain import CoupledSteps, Smoothed, recur, spread
+from ..chain.formulas import reverse
+from ..compiled.algebra import eye, solve, square_root
+from ..compiled.prefix import prefix_scan
+from ..groups import Group
+from .indexing import apply, before, positions, take
+from .prior import Prior, factor_mask, propagators, turn
+from .segment import Segment
+
+# Knots are evenly spaced at first, then ever wider apart, so that any horizon takes few of them.
+_FINE_TURN = 0.15
+_FINE_STEPS = 1024
+_GROWTH = 1.03
+_LONGEST_BENT_TURN = 1.0
+_FARTHEST = 1e15
+_PARTICLES = 2048
+_PARTICLES_AT_ONCE = 2**19
+
+
+class Forecast:
+    """Continues P paths from their anchors: poses (P, width), chain states (P, n) and their covariances.
+
+    The knots depend on the model and not on the horizon (P,), which only says how many are needed.
+    """
+
+    def __init__(
+        self, prior: Prior, pose: Tensor, state: Tensor, covariance: Tensor, typical_step: Tensor, horizon: Tensor
+    ) -> None:
+        self.prior, self.group, self.covariance = prior, prior.group, covariance
+        self.start = prior.local(state)
+        with torch.no_grad():
+            fine, longest_bent = self._step_limits(typical_step)
+            times = fine[:, None] * _unit_grid(self.group, float((horizon / fine).max()), fine)
+        self.steps = times - before(times)
+        self.transition, self.noise = prior.discretise(self.steps)
+        local = self._mean_states(self.transition)
+        increments = (self.transition[..., 0, 1:] * before(local)[..., 1:]).sum(-1)
+        increments = increments + prior.mean_velocity[:, None] * self.steps[..., None]
+        poses = self.group.develop(increments[:, 1:], pose)
+        is_straight = self.steps > longest_bent[:, None]
+        self.segment = Segment(prior, times, poses, increments, local.mT.flatten(-2), is_straight, self._smooth)
+
+    @cached_property
+    def from_anchor(self) -> Tensor:
+        """The matrices (P, K, n, n) that take the anchor's deviation to each knot's."""
+        transition = self._chain[0]
+        return recur(transition, pad(eye(transition, transition.shape[-1])[None], (0, 0, 0, 0, 0, transition.shape[1] - 1)))
+
+    def correction(self, times: Tensor) -> Tensor:
+        """The matrices M (P, Q, dim, dim) for which M Σ Mᵀ is the full model's spread, if Σ is the linear one."""
+        if self.group.is_abelian:
+            return eye(times, self.group.dim).expand(*times.shape, -1, -1)
+        knots, matrices = self.segment.times, self._ensemble[0]
+        right = torch.searchsorted(knots, times.detach().contiguous()).clamp(1, knots.shape[1] - 1)
+        remaining = ((take(knots, right) - times) / take(self.steps, right))[..., None, None]
+        return torch.lerp(take(matrices, right), take(matrices, right - 1), remaining)
+
+    def sample(self, deviations: Tensor, times: Tensor) -> Tensor:
+        """Joint draws (P, Q, count, width) from the full model, given the anchors' deviations (P, n, count)."""
+        segment, group, dim = self.segment, self.group, self.group.dim
+        knot_count = segment.times.shape[1]
+        merged, order = torch.cat([segment.times, times], 1).sort(dim=1, stable=True)
+        place = torch.empty_like(order).scatter_(1, order, positions(order))
+        transition, noise = self.prior.discretise(merged - before(merged))
+        if not group.is_abelian and knot_count > _FINE_STEPS + 1:
+            coarse = (merged - segment.times[:, _FINE_STEPS, None]).clamp(min=0)
+            drift = self._ensemble[1][:, None] * (coarse - before(coarse))[..., None]
+            noise = noise + pad(drift[..., None, None], (0, noise.shape[-1] - 1) * 2)
+        root = square_root(noise)
+        shocks = root @ torch.randn(*root.shape[:-1], deviations.shape[-1], dtype=root.dtype, device=root.device)
+        start = self.prior.local(deviations.mT).movedim(1, -1)
+        sampled = _run_axes(transition, torch.cat([start[:, None], shocks[:, 1:]], 1))[..., 0, :].mT
+        mean = self._mean_states(transition)[..., 0]
+        mean = (mean + self.prior.mean_velocity[:, None] * merged[..., None]).unsqueeze(-2)
+
+        def move(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
+            parts = (take(path, take(place, end)) - take(path, take(place, start)) for path in (mean, sampled))
+            return _move(group, *parts, take(segment.is_straight, step)[..., None, None])
+
+        knots = positions(segment.times)
+        first = group.retract(segment.poses[:, :1], deviations[:, :dim].mT)
+        moves = torch.cat([first[:, None], move(knots[:, :-1], knots[:, 1:], knots[:, 1:])], 1)
+        (path,) = prefix_scan(lambda earlier, later: [group.compose(earlier[0], later[0])], [moves], -3)
+        left = torch.searchsorted(segment.times, times.detach().contiguous(), right=True) - 1
+        rest = move(left, knot_count + positions(times), (left + 1).clamp(max=knot_count - 1))
+        return group.compose(take(path, left), rest)
+
+    def _mean_states(self, transition: Tensor) -> Tensor:
+        shocks = pad(self.start[:, None], (0, 0, 0, 0, 0, transition.shape[1] - 1))
+        return _run_axes(transition, shocks.unsqueeze(-1)).squeeze(-1)
+
+    def _step_limits(self, typical_step: Tensor) -> tuple[Tensor, Tensor]:
+        """The first knots' spacing, and the longest step that one Exp can take."""
+        if self.group.is_abelian:
+            return typical_step, torch.full_like(typical_step, torch.inf)
+        ladder = typical_step[:, None] * torch.exp2(torch.arange(-12, 51, dtype=torch.float64, device=typical_step.device))
+        transition, noise = self.prior.discretise(ladder)
+        weights = pad(transition[..., 0, 1:], (1, 0))
+        mean = (weights * self.start[:, None]).sum(-1) + self.prior.mean_velocity[:, None] * ladder[..., None]
+        dim, order = self.start.shape[1:]
+        own = self.covariance.view(-1, order, dim, order, dim).diagonal(dim1=2, dim2=4).movedim(-1, 1)
+        variance = noise[..., 0, 0] + (apply(own[:, None], weights) * weights).sum(-1)
+        turns = turn(self.group, (mean.square() + variance).sqrt()).cummax(1).values
+
+        def longest(limit: float) -> Tensor:
+            return torch.where(turns <= limit, ladder, ladder[:, :1]).amax(1)
+
+        # Wiggles that one step skips over would not add their drift.
+        timescale = (0.5 / self.prior.space.rate.amax(1)).clamp(typical_step, 64 * typical_step)
+        return torch.minimum(longest(_FINE_TURN), timescale), longest(_LONGEST_BENT_TURN)
+
+    @cached_property
+    def _chain(self) -> tuple[Tensor, Tensor]:
+        carry, mix = self._propagators
+        steps = CoupledSteps(carry, mix, mix[..., :1], self.transition.flatten(-2), self.noise.flatten(-2))
+        transition, _, noise = steps.dense()
+        return transition, torch.cat([self.covariance[:, None], noise[:, 1:]], 1)
+
+    @cached_property
+    def _propagators(self) -> tuple[Tensor, Tensor]:
+        return propagators(self.group, self.segment.increments, self.segment.is_straight)
+
+    def _smooth(self) -> Smoothed:
+        covariance = spread(*self._chain)
+        later = (pad(part[:, 1:], (0, 0, 0, 0, 0, 1)) for part in self._chain)
+        return Smoothed(covariance, *reverse(covariance, *later))
+
+    @cached_property
+    @torch.no_grad()
+    def _ensemble(self) -> tuple[Tensor, Tensor]:
+        """The correction at each knot, and the rate (P, dim) of the drift that the fine steps showed."""
+        shares = torch.arange(len(self.steps), device=self.steps.device).split(_PARTICLES_AT_ONCE // _PARTICLES)
+        corrections, rates = zip(*map(self._simulate, shares), strict=True)
+        return torch.cat(corrections), torch.cat(rates)
+
+    def _simulate(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Drives the full model and the linear one with the same noise, and compares their spreads.
+
+        Increments do not commute, so the path bends and drifts in ways that the linear model misses. Where
+        it does not, the two agree and the sampling error cancels. The seed is fixed.
+        """
+        group, segment, (dim, order) = self.group, self.segment, self.start.shape[1:]
+        generator = torch.Generator(rows.device).manual_seed(0)
+
+        def white(*shape: int) -> Tensor:
+            half = torch.randn(*shape, _PARTICLES // 2, generator=generator, dtype=torch.float32, device=rows.device)
+            return torch.cat([half, -half], -1).double()
+
+        start = square_root(self.covariance[rows]) @ white(dim * order)
+        linear, local = start[:, :dim].mT, self.prior.local(start.mT).movedim(1, -1)
+        error = group.exp(linear)
+        bends = factor_mask(group, lambda factor: not factor.is_abelian, "dim", rows)
+        corrections, rate = [eye(start, dim).expand(len(rows), -1, -1)], start.new_zeros(len(rows), dim)
+        roots, (carries, mixes) = square_root(self.noise[rows]), self._propagators
+        for k in range(1, self.steps.shape[1]):
+            local = self.transition[rows, k, :, :, 1:] @ local[:, :, 1:] + roots[:, k] @ white(dim, order)
+            deviation, mean = local[:, :, 0].mT, segment.increments[rows, k, None]
+            linear = linear @ carries[rows, k].mT + deviation @ mixes[rows, k].mT
+            if k > _FINE_STEPS:
+                deviation = deviation + (rate * self.steps[rows, k, None]).sqrt()[:, None] * white(dim).T
+            moved = group.compose(error, _move(group, mean, deviation, segment.is_straight[rows, k, None, None]))
+            error = group.between(group.exp(mean), moved)
+            actual = torch.where(bends, group.log(error), linear)
+            spreads = actual.mT @ actual / _PARTICLES, linear.mT @ linear / _PARTICLES
+            corrections.append(_transport(*spreads))
+            if k == _FINE_STEPS:
+                excess = (spreads[0] - spreads[1]).diagonal(dim1=-2, dim2=-1)
+                rate = excess.clamp(min=0) / segment.times[rows, k, None]
+        return torch.stack(corrections, 1), rate
+
+
+def _transport(target: Tensor, source: Tensor) -> Tensor:
+    """The triangular matrix M with M source Mᵀ = target."""
+    return square_root(target) @ solve(source, square_root(source))[0].mT
+
+
+def _move(group: Group, mean: Tensor, deviation: Tensor, is_straight: Tensor) -> Tensor:
+    """One step's motion. Exp of a long turn would coil up the deviation, so a straight step keeps them apart."""
+    bent = group.exp(mean + deviation)
+    if not is_straight.any():
+        return bent
+    angular = deviation.new_tensor(group.angular)
+    apart = group.retract(group.retract(group.exp(mean), deviation * (1 - angular)), deviation * angular)
+    return torch.where(is_straight, apart, bent)
+
+
+def _run_axes(transition: Tensor, shocks: Tensor) -> Tensor:
+    """Each axis's local states (P, K, dim, m, count), whose first entry adds up the increments."""
+    return recur(transition.transpose(1, 2), shocks.transpose(1, 2)).transpose(1, 2)
+
+
+def _unit_grid(group: Group, reach: float, like: Tensor) -> Tensor:
+    """Knot times from 0 to past `reach`, in units of the first step."""
+    if not reach < _FARTHEST:
+        raise ValueError(f"A time is more than {_FARTHEST:g} steps from the data. Check the units of the times.")
+    even, growth = (1, 4.0) if group.is_abelian else (_FINE_STEPS, _GROWTH)
+    growing = math.log1p(max(reach - even, 0) * (growth - 1)) / math.log(growth)
+    index = torch.arange(math.floor(min(reach, even) + growing) + 2, dtype=like.dtype, device=like.device)
+    return index.clamp(max=even) + (growth ** (index - even).clamp(min=0) - 1) * growth / (growth - 1)

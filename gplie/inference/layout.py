@@ -1,0 +1,137 @@
+"""Where the knots go, where a series is split, and how the path winds between observations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from ..compiled.algebra import solve
+from ..groups import Group
+from .indexing import after, apply, before, nearest_marked, positions, take
+from .linearise import Linearisation, Problem, Reference
+from .observations import Knots, Observations, Sensor
+from .prior import Prior, turn
+
+# One Exp is exact only about a fixed axis. A step that turns by more than this is cut into finer ones.
+_LONGEST_TURN = 1.0
+_FINE_TURN = 0.5
+# A step this much longer than the typical one is a gap: the nearest rotation across it may be the wrong one.
+_GAP = 1.5
+_MOST_ADDED_KNOTS = 2_000_000
+
+
+class Splits(Enum):
+    """Where the angles start afresh."""
+
+    #: At every gap whose winding is in doubt. This needs no trust in the hyperparameters.
+    DOUBTFUL = auto()
+    #: At gaps across which the prior loses track of the angle. Other steps keep their say in the evidence,
+    #: or a prior that starts too rough would get no gradient.
+    LOST_GAPS = auto()
+    #: At any step across which the prior loses track of the angle.
+    LOST = auto()
+
+
+@torch.no_grad()
+def lay_out(prior: Prior, sensors: Sequence[Sensor], data: Observations, splits: Splits = Splits.LOST) -> Reference:
+    """Knots and a first reference. They depend on the data and the hyperparameters, and on nothing else."""
+    group, knots, steps = prior.group, data.knots, data.knots.steps
+    is_anchor = data.is_anchor | (knots.sensor < 0)
+    at_rest = torch.zeros_like(data.moves)
+    spread = angular_spread(prior, steps.amax(1, keepdim=True))
+    if spread.max() > _LONGEST_TURN:
+        spread = angular_spread(prior, steps)
+    moves = turn(group, data.moves)
+    speed = moves / torch.maximum(steps, data.typical_step[:, None])
+    expected = torch.maximum(torch.maximum(before(speed), after(speed)) * steps, torch.maximum(moves, spread))
+    is_gap = steps > _GAP * data.typical_step[:, None]
+    is_doubtful = is_gap & (expected > _LONGEST_TURN)
+    is_unknown = is_doubtful | (turn(group, prior.mean_velocity)[:, None] * steps > _LONGEST_TURN)
+    is_unknown = is_unknown | (is_anchor & ~before(is_anchor))
+    if not (is_unknown | ~is_anchor | (torch.maximum(moves, spread) > _LONGEST_TURN)).any():
+        return Reference(knots, group.align_signs(data.guess), at_rest)
+
+    is_split = {Splits.DOUBTFUL: is_doubtful, Splits.LOST_GAPS: is_gap & (spread > math.pi)}
+    knots = knots._replace(is_split=is_split.get(splits, spread > math.pi).expand_as(is_gap))
+    # Sensors that need a good reference would mislead a pass that has none yet.
+    helps = [i == data.guide or sensor.likelihood.observes_velocity for i, sensor in enumerate(sensors)]
+    helps_at = torch.tensor([*helps, False], device=steps.device)
+
+    def survey(knots: Knots, guess: Tensor, is_unknown: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Smooths with the unknown steps cut. Gives the increments, their turns, and the velocities."""
+        trusted = knots._replace(sensor=knots.sensor.masked_fill(~helps_at[knots.sensor], -1))
+        problem = Problem.build(prior, sensors, trusted._replace(is_split=is_unknown | knots.is_split))
+        poses = _fill(group, knots.times, knots.sensor == data.guide, guess, None)
+        states = Linearisation(problem, poses, poses.new_zeros(*poses.shape[:2], group.dim)).chain.means()[..., 0]
+        increments, turns = _implied_increments(prior, knots.steps, states)
+        smoothed = group.retract(poses, states[..., : group.dim])
+        seen = turn(group, group.difference(before(smoothed), smoothed))
+        return increments, torch.maximum(turns, seen), prior.velocity(prior.local(states))
+
+    guess = data.guess
+    increments, turns, velocities = survey(knots, guess, is_unknown)
+    if not group.is_abelian:
+        turns = torch.maximum(turns, spread.clamp(max=math.pi))
+    is_cut = (turns > _LONGEST_TURN) & (steps > 0) & ~knots.is_split
+    if is_cut.any():
+        knots, source = _subdivide(knots, torch.where(is_cut, (turns / _FINE_TURN).ceil(), 1.0))
+        guess, is_unknown = take(guess, source), take(is_unknown, source) & (knots.sensor >= 0)
+        increments, _, velocities = survey(knots, guess, is_unknown)
+    poses = _fill(group, knots.times, knots.sensor == data.guide, guess, increments)
+    return Reference(knots, group.align_signs(poses), velocities)
+
+
+def angular_spread(prior: Prior, steps: Tensor) -> Tensor:
+    """The largest standard deviation (B, K) of an angle's increment over each step, given the state."""
+    variance = prior.discretise(steps)[1][..., 0, 0]
+    return (variance * variance.new_tensor(prior.group.angular)).amax(-1).sqrt()
+
+
+def _implied_increments(prior: Prior, steps: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    """Each step's increment given the kernel's states at its ends, and the most it may turn on the way."""
+    transition, noise = prior.discretise(steps)
+    start, end = prior.local(before(states)), prior.local(states)
+    drift = prior.mean_velocity[:, None] * steps[..., None]
+    forward = apply(transition, start)
+    parity = states.new_tensor([role.parity for role in prior.space.roles])
+    increments = forward[..., 0] + drift
+    turns = torch.maximum(turn(prior.group, increments), turn(prior.group, drift - apply(transition, end * parity)[..., 0]))
+    if prior.space.size > 1:
+        surprise = solve(noise[..., 1:, 1:], (end - forward)[..., 1:, None])[0]
+        increments = increments + (noise[..., :1, 1:] @ surprise)[..., 0, 0]
+    return increments, torch.maximum(turns, turn(prior.group, increments))
+
+
+def _subdivide(knots: Knots, pieces: Tensor) -> tuple[Knots, Tensor]:
+    """Cuts each step into equal pieces. Also gives the old knot at the end of each new knot's step."""
+    added = float((pieces - 1).sum(1).max())
+    if not added <= max(_MOST_ADDED_KNOTS, 8 * pieces.shape[1]):
+        raise ValueError(
+            f"The path would turn by about {added * _FINE_TURN:.3g} rad between observations, and the limit is "
+            f"{_MOST_ADDED_KNOTS * _FINE_TURN:.3g}. Check the units of the times and of the mean velocity."
+        )
+    ends = pieces.long().cumsum(1) - 1
+    index = positions(ends.new_empty(len(ends), int(ends.max()) + 1)).contiguous()
+    source = torch.searchsorted(ends, index).clamp(max=ends.shape[1] - 1)
+    remaining = take(ends, source) - index
+    times = take(knots.times, source) - remaining.clamp(min=0) * take(knots.steps / pieces, source)
+    sensor = take(knots.sensor, source).masked_fill(remaining != 0, -1)
+    return Knots(times, sensor, take(knots.row, source), take(knots.is_split, source) & (remaining == 0)), source
+
+
+def _fill(group: Group, times: Tensor, is_anchor: Tensor, guess: Tensor, increments: Tensor | None) -> Tensor:
+    """Poses that follow the increments from each anchor, with the miss at the next one spread over the way."""
+    left, right = nearest_marked(is_anchor)
+    from_left, from_right = take(guess, left), take(guess, right)
+    if increments is not None:
+        path = group.develop(increments[:, 1:])
+        from_left = group.compose(from_left, group.between(take(path, left), path))
+        from_right = group.compose(from_right, group.between(take(path, right), path))
+    start, end = take(times, left), take(times, right)
+    fraction = torch.where(end > start, (times - start) / (end - start), 0.0).unsqueeze(-1)
+    poses = group.normalize(group.retract(from_left, fraction * group.difference(from_left, from_right)))
+    return torch.where(is_anchor.unsqueeze(-1), guess, poses)

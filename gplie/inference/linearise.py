@@ -1,0 +1,176 @@
+"""The linear-Gaussian chain that approximates the model near a reference path."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..chain import Chain, CoupledSteps, Sites
+from ..compiled.algebra import block, eye, zeros
+from ..groups import Group
+from ..likelihoods import PoseLikelihood, Site
+from .indexing import apply, before
+from .observations import Knots, Sensor
+from .prior import Prior, as_rows, propagators, turning
+
+# A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
+# the reference, so it pulls nowhere, and its normaliser is given back to the evidence.
+_FLAT = 1e12
+# Less, where the width has to pass through other steps before an observation removes it.
+_FLAT_WHEN_CARRIED = 1e7
+_FLAT_WITHOUT_POSES = 1e2
+
+
+class Reference(NamedTuple):
+    """The path that a chain is linearised about, with its velocity in the prior's group."""
+
+    knots: Knots
+    poses: Tensor
+    velocities: Tensor
+
+    def select(self, members: Tensor) -> Reference:
+        return Reference(self.knots.select(members), self.poses[members], self.velocities[members])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The parts of the chain that no reference changes: a prior and sensors, laid on knots."""
+
+    prior: Prior
+    knots: Knots
+    #: With one reading for each knot.
+    sensors: tuple[Sensor, ...]
+    #: Each axis's step (B, K, dim, m²), and the axes (B, K, dim) that carry on from the previous knot.
+    transition: Tensor
+    noise: Tensor
+    is_tied: Tensor
+    #: What the flat priors take from the log-likelihood (B,).
+    normaliser: Tensor
+
+    @classmethod
+    def build(cls, prior: Prior, sensors: Sequence[Sensor], knots: Knots) -> Problem:
+        is_loose = knots.is_split.unsqueeze(-1) & turning(prior.group, "dim", knots.times)
+        is_loose[:, 0] = True
+        width = _flat_variance(sensors, prior.mean_velocity)
+        transition, noise = (part.flatten(-2).contiguous() for part in prior.discretise(knots.steps))
+        transition, noise = transition.clone(), noise.clone()
+        noise[:, 0] = prior.space.initial.flatten(-2)
+        order = prior.space.size
+        touches_increment = torch.arange(order**2, device=width.device).view(order, order)
+        touches_increment = ((touches_increment < order) | (touches_increment % order == 0)).flatten()
+        loose = is_loose.nonzero(as_tuple=True)
+        transition[loose] = transition[loose].masked_fill(touches_increment, 0.0)
+        restart = pad(width[loose[0], loose[2]].unsqueeze(-1), (0, order**2 - 1))
+        noise[loose] = noise[loose].masked_fill(touches_increment, 0.0) + restart
+        normaliser = 0.5 * (is_loose.sum(1) * (math.tau * width).log()).sum(-1)
+        readings = tuple(knots.readings(i, sensor) for i, sensor in enumerate(sensors))
+        return cls(prior, knots, readings, transition, noise, ~is_loose, normaliser)
+
+    def select(self, members: Tensor) -> Problem:
+        sensors = tuple(sensor.select(members) for sensor in self.sensors)
+        tensors = (t[members] for t in (self.transition, self.noise, self.is_tied, self.normaliser))
+        return Problem(self.prior.select(members), self.knots.select(members), sensors, *tensors)
+
+    @cached_property
+    def drift(self) -> Tensor:
+        """The mean velocity's share (B, K, dim) of each increment."""
+        return self.prior.mean_velocity[:, None] * self.knots.steps[..., None]
+
+
+class Linearisation:
+    """The chain of (δ, kernel states) at one reference."""
+
+    def __init__(self, problem: Problem, poses: Tensor, velocities: Tensor) -> None:
+        self.problem, self.poses, self.velocities = problem, poses, velocities
+        group = problem.prior.group
+        increments = group.difference(before(poses), poses) * problem.is_tied
+        carry, mix = propagators(group, increments, problem.knots.is_split)
+        offset = (problem.drift * problem.is_tied - increments).unsqueeze(-1)
+        self.steps = CoupledSteps(carry, mix, offset, problem.transition, problem.noise)
+        self.sites, self.log_scale = observe(problem, poses, velocities)
+        self.chain = Chain(self.steps, self.sites)
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.problem.knots, self.poses.detach(), self.velocities.detach())
+
+    def log_evidence(self) -> Tensor:
+        """The Laplace approximation (B,), given a first pose. It holds where the reference is the mode."""
+        return self.chain.log_likelihood() + self.log_scale + self.problem.normaliser
+
+
+def observe(problem: Problem, poses: Tensor, velocities: Tensor) -> tuple[Sites, Tensor]:
+    """The sensors' sites on the chain's state, and the sum (B,) of their log-scales."""
+    sites = [_site(problem.prior, sensor, poses, velocities) for sensor in problem.sensors]
+    owner = problem.knots.sensor
+    design, value, noise, log_scale = sites[0]
+    if len(sites) > 1:
+        rows, columns = (max(site.design.shape[axis] for site in sites) for axis in (-2, -1))
+        design, value, noise, log_scale = _enlarge(sites[0], rows, columns)
+        for index, site in enumerate(sites[1:], 1):
+            site, is_own = _enlarge(site, rows, columns), owner == index
+            design = torch.where(is_own[..., None, None], site.design, design)
+            noise = torch.where(is_own[..., None, None], site.noise, noise)
+            value = torch.where(is_own[..., None], site.value, value)
+            log_scale = torch.where(is_own, site.log_scale, log_scale)
+    is_empty = owner < 0
+    value = value.masked_fill(is_empty.unsqueeze(-1), torch.nan).unsqueeze(-1)
+    design, noise = (part[(None,) * (4 - part.ndim)] for part in (design, noise))
+    return Sites(design, value, noise), torch.where(is_empty, 0.0, log_scale).sum(1)
+
+
+def _site(prior: Prior, sensor: Sensor, poses: Tensor, velocities: Tensor) -> Site:
+    """A sensor's site, with its design on the leading states of the chain."""
+    likelihood, group = sensor.likelihood, sensor.likelihood.group
+    if not likelihood.observes_velocity:
+        site = likelihood.site(poses, None, sensor.values, *sensor.arguments)
+        return site if group == prior.group else site._replace(design=site.design @ group.from_decoupled(poses))
+    body, change = change_group(group, prior.group, poses, velocities)
+    site = likelihood.site(poses, body, sensor.values, *sensor.arguments)
+    on_pose, on_velocity = (site.design @ change).split(group.dim, -1)
+    # The chain holds the kernel's states themselves, not their change from a reference.
+    value = site.value + apply(on_velocity, velocities - prior.mean_velocity[:, None])
+    on_states = on_velocity @ as_rows(prior.space.drift[:, None, :, 0])[..., group.dim :]
+    return site._replace(design=block([[on_pose, on_states]]), value=value)
+
+
+def change_group(named: Group, own: Group, poses: Tensor, velocities: Tensor) -> tuple[Tensor, Tensor]:
+    """The prior's velocities in the named group, and the matrix that does the same to (δ, δ velocity)."""
+    if named == own:
+        return velocities, eye(poses, 2 * named.dim)
+    change = named.from_decoupled(poses)
+    body = apply(change, velocities)
+    # Turning the body turns its view of a velocity that is fixed in the world.
+    linear = body * ~torch.tensor(named.angular, device=body.device)
+    swing = named.adjoint(named.exp(linear)) - eye(body, named.dim)
+    return body, block([[change, zeros(change, named.dim, named.dim)], [swing, change]])
+
+
+def _enlarge(site: Site, rows: int, columns: int) -> Site:
+    """The same site with more rows, which observe nothing."""
+    extra = rows - site.value.shape[-1]
+    filler = pad(eye(site.noise, extra), (rows - extra, 0, rows - extra, 0))
+    return Site(
+        pad(site.design, (0, columns - site.design.shape[-1], 0, extra)),
+        pad(site.value, (0, extra)),
+        pad(site.noise, (0, extra, 0, extra)) + filler,
+        site.log_scale + 0.5 * extra * math.log(math.tau),
+    )
+
+
+def _flat_variance(sensors: Sequence[Sensor], like: Tensor) -> Tensor:
+    """The width (B, dim) that stands for a flat prior on a pose."""
+    for likelihood, _, arguments in sensors:
+        if isinstance(likelihood, PoseLikelihood):
+            noise = arguments[0].detach().diagonal(dim1=-2, dim2=-1).nan_to_num(0.0).amax(1)
+            return noise * (_FLAT if len(sensors) == 1 else _FLAT_WHEN_CARRIED)
+    # Positions are taken to be in units in which the first guess is off by less than a thousand.
+    angular = torch.tensor(sensors[0].likelihood.group.angular, device=like.device)
+    return torch.where(angular, 1.0, torch.full_like(like, 1e4)) * _FLAT_WITHOUT_POSES

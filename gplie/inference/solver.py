@@ -1,0 +1,61 @@
+"""Solves one set of observations again and again as the hyperparameters change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .layout import Splits, angular_spread, lay_out
+from .linearise import Linearisation, Problem, Reference
+from .loop import ConvergenceError, converge
+from .observations import Observations, Sensor
+from .prior import Prior, turn
+
+# Knots are laid again when the prior's reach over the longest step has changed by this factor.
+_OUTGROWN = 2.0
+_NEGLIGIBLE_TURN = 0.05
+
+
+class Solver:
+    """Starts each solve from the last one's path and knots, so that an optimiser sees a smooth evidence."""
+
+    def __init__(self, data: Observations, splits: Splits = Splits.LOST_GAPS, hold_knots: bool = False) -> None:
+        self.data, self.splits, self.hold_knots = data, splits, hold_knots
+        self.reference: Reference | None = None
+        self._reach: Tensor | None = None
+
+    def solve(self, prior: Prior, sensors: Sequence[Sensor]) -> Linearisation:
+        if self.reference is not None and (self.hold_knots or not self._is_outgrown(prior)):
+            try:
+                return self._converge(prior, sensors, self.reference)
+            except ConvergenceError:
+                if self.hold_knots:
+                    raise
+        self._reach = self._measure_reach(prior)
+        start = lay_out(prior, sensors, self.data, self.splits)
+        try:
+            return self._converge(prior, sensors, start)
+        except ConvergenceError:
+            cautious = lay_out(prior, sensors, self.data, Splits.LOST)
+            if cautious.knots.is_split.sum() <= start.knots.is_split.sum():
+                raise
+            return self._converge(prior, sensors, cautious)
+
+    def _converge(self, prior: Prior, sensors: Sequence[Sensor], start: Reference) -> Linearisation:
+        solution = converge(Problem.build(prior, sensors, start.knots), start)
+        self.reference = solution.reference
+        return solution
+
+    def _is_outgrown(self, prior: Prior) -> bool:
+        if self._reach is None or not any(prior.group.angular):
+            return False
+        ratio = self._measure_reach(prior) / self._reach
+        return bool(((ratio > _OUTGROWN) | (ratio < 1 / _OUTGROWN)).any())
+
+    @torch.no_grad()
+    def _measure_reach(self, prior: Prior) -> Tensor:
+        longest = self.data.knots.steps.amax(1, keepdim=True)
+        reach = angular_spread(prior, longest) + turn(prior.group, prior.mean_velocity)[:, None] * longest
+        return reach.clamp(min=_NEGLIGIBLE_TURN)

@@ -1,0 +1,52 @@
+"""Positive parameters in GPyTorch's manner, without its boilerplate."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import gpytorch
+import torch
+from torch import Tensor
+
+
+class Positive:
+    """A class attribute `name` that reads and writes `raw_name` through its constraint.
+
+    There is no absolute floor by default: GPyTorch's 1e-4 is a standard deviation of 1 cm or 0.57°.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        return getattr(module, f"raw_{self.name}_constraint").transform(getattr(module, f"raw_{self.name}"))
+
+    def __set__(self, module: Any, value: Any) -> None:
+        raw, constraint = getattr(module, f"raw_{self.name}"), getattr(module, f"raw_{self.name}_constraint")
+        value = torch.as_tensor(value, dtype=torch.float64).to(raw)
+        if not ((value > constraint.lower_bound) & (value < constraint.upper_bound)).all():
+            raise ValueError(f"{self.name} must lie inside {constraint}, got {value.tolist()}.")
+        module.initialize(**{f"raw_{self.name}": constraint.inverse_transform(value).expand_as(raw)})
+
+
+def register_positive(
+    module: gpytorch.Module, name: str, shape: tuple[int, ...], initial: Any, prior: Any, constraint: Any
+) -> None:
+    """Creates the parameter behind a `Positive`. With a constraint of the user's, it starts as in GPyTorch."""
+    module.register_parameter(f"raw_{name}", torch.nn.Parameter(torch.zeros(shape)))
+    module.register_constraint(f"raw_{name}", constraint or gpytorch.constraints.Positive())
+    if constraint is None:
+        setattr(module, name, initial)
+    if prior is not None:
+        module.register_prior(f"{name}_prior", prior, partial(_read, name), partial(_write, name))
+
+
+def _read(name: str, module: gpytorch.Module) -> Tensor:
+    return getattr(module, name)
+
+
+def _write(name: str, module: gpytorch.Module, value: Tensor) -> None:
+    setattr(module, name, value)

@@ -1,0 +1,81 @@
+"""Turns users' time stamps into float64 seconds since the first observation, losing nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# Seconds since 1970 stay far below this. Milliseconds, and anything finer, are far above it.
+_LATEST_SECOND = 1e11
+# Rounding by more than this part of a step would show as jitter in the velocity.
+_COARSEST_ROUNDING = 0.02
+
+
+def read_stamps(times: Any, unit: str | None) -> tuple[Tensor, int]:
+    """The stamps in their own dtype, and how many of their ticks make a second."""
+    if unit is not None and unit not in _TICKS_A_SECOND:
+        raise ValueError(f"time_unit must be one of {', '.join(_TICKS_A_SECOND)}, got {unit!r}.")
+    if not isinstance(times, Tensor):
+        if isinstance(getattr(times, "dtype", None), pd.DatetimeTZDtype):
+            times = pd.DatetimeIndex(times).tz_convert(None)
+        array = np.asarray(times)
+        if array.dtype == object:
+            array = pd.to_datetime(array.ravel(), utc=True).tz_convert(None).to_numpy().reshape(array.shape)
+        if array.dtype.kind in "mM":
+            if np.isnat(array).any():
+                raise ValueError("times has a missing date (NaT).")
+            array, unit = array.astype(f"{array.dtype.kind}8[ns]").view(np.int64), "ns"
+        if array.dtype.kind not in "iuf":
+            raise ValueError(f"times must be numbers or dates, got {array.dtype}.")
+        times = torch.as_tensor(np.array(array, dtype=None if array.dtype.kind == "f" else np.int64), device="cpu")
+    if unit is None and (times.abs() > _LATEST_SECOND).any() and times.isfinite().all():
+        raise ValueError(
+            f"times reach {times.abs().max():.3g}, too much for seconds. If they are nanoseconds, microseconds "
+            'or milliseconds, pass time_unit="ns", "us" or "ms".'
+        )
+    return times, _TICKS_A_SECOND[unit or "s"]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A whole number of seconds that is taken off every stamp, and the unit of plain numbers."""
+
+    origin: int
+    unit: str | None
+
+    @classmethod
+    def starting_at(cls, times: Any, unit: str | None) -> Clock:
+        stamps, ticks = read_stamps(times, unit)
+        # A float64 stamp has nothing to gain, since the difference of two is exact already.
+        is_exact = stamps.is_floating_point() and ticks == 1
+        known = stamps[stamps.isfinite()]
+        return cls(0 if is_exact or not len(known) else int(known.min()) // ticks, unit)
+
+    def seconds(self, times: Any) -> Tensor:
+        stamps, ticks = read_stamps(times, self.unit)
+        wide = stamps.double() if stamps.is_floating_point() else stamps.long()
+        return (wide - self.origin * ticks).double() / ticks
+
+
+def rounding(times: Any, unit: str | None) -> float:
+    """The spacing in seconds of the stamps' dtype at their largest value. Zero for integers."""
+    stamps, ticks = read_stamps(times, unit)
+    if not stamps.is_floating_point() or not stamps.numel():
+        return 0.0
+    return float(stamps.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) * torch.finfo(stamps.dtype).eps / ticks / 2
+
+
+def require_precision(times: Any, unit: str | None, step: float) -> None:
+    """Refuses stamps whose dtype cannot resolve steps of this many seconds."""
+    spacing = rounding(times, unit)
+    if spacing > _COARSEST_ROUNDING * step:
+        raise ValueError(
+            f"The precision of times is too coarse: {read_stamps(times, unit)[0].dtype} rounds them to about "
+            f"{spacing:.2g} s. Keep times in float64 from the start, or subtract the first before casting."
+        )

@@ -1,0 +1,82 @@
+"""One sensor's times and readings, checked and in the form that inference takes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..likelihoods import LieLikelihood
+from ..likelihoods.base import refuse_rows
+from .clock import Clock, require_precision
+
+# Stands for the step of a series whose times are all the same.
+_ASSUMED_STEP = 0.05
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A tensor, array, data frame or list as a floating-point tensor. Python numbers keep all their digits."""
+    if not isinstance(values, Tensor):
+        try:
+            array = np.asarray(values)
+            values = torch.as_tensor(np.array(array, np.float32 if array.dtype == np.float32 else float), device="cpu")
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers (gplie.pad batches clips).") from error
+    return values if values.is_floating_point() else values.double()
+
+
+def broadcast(**shapes: torch.Size) -> torch.Size:
+    """The common batch shape, or an error that names each part's."""
+    distinct = set(shapes.values())
+    try:
+        return distinct.pop() if len(distinct) == 1 else torch.Size(np.broadcast_shapes(*distinct))
+    except ValueError:
+        listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"These batch shapes do not broadcast: {listed}.") from None
+
+
+class Series(NamedTuple):
+    """Seconds (..., N) and readings (..., N, width) in float64, with one batch shape."""
+
+    times: Tensor
+    values: Tensor
+
+    @classmethod
+    def read(cls, times: Any, values: Any, likelihood: LieLikelihood, clock: Clock) -> Series:
+        seconds, values, width = clock.seconds(times), as_tensor(values, "poses").double(), likelihood.width
+        seconds = seconds.to(values.device)
+        if width == 1 and (values.ndim == 1 or values.shape[-1:] != (1,)):
+            values = values.unsqueeze(-1)
+        if values.ndim < 2 or values.shape[-1] != width:
+            raise ValueError(
+                f"{type(likelihood).__name__} on {likelihood.group} takes observations of shape (..., N, {width}), "
+                f"got {tuple(values.shape)}."
+            )
+        length = values.shape[-2]
+        if seconds.shape[-2:] == (length, 1) and length != 1:
+            seconds = seconds.squeeze(-1)
+        if seconds.shape[-1:] != (length,):
+            raise ValueError(f"times must have shape (..., {length}) like the observations, got {tuple(seconds.shape)}.")
+        batch = broadcast(times=seconds.shape[:-1], poses=values.shape[:-2])
+        seconds, values = seconds.expand(*batch, -1), values.expand(*batch, -1, -1)
+        refuse_rows(values.isinf().any(-1), "has an infinite value. Mark a missing observation with NaN")
+        is_present = ~values.isnan().any(-1)
+        refuse_rows(is_present & ~seconds.isfinite(), "has a time that is not finite (NaN or infinite)")
+        if is_present.any():
+            known = seconds.detach()
+            span = known.masked_fill(~is_present, -torch.inf).amax(-1) - known.masked_fill(~is_present, torch.inf).amin(-1)
+            steps = (span / (is_present.sum(-1) - 1))[span > 0]
+            require_precision(times, clock.unit, float(steps.min()) if len(steps) else _ASSUMED_STEP)
+        return cls(seconds.clone(), likelihood.clean(values).clone())
+
+    def matches(self, other: Series) -> bool:
+        """Whether the two hold the same numbers, NaN included."""
+        pairs = zip(self, other, strict=True)
+        return all(a.shape == b.shape and torch.equal(a.view(torch.int64), b.view(torch.int64)) for a, b in pairs)
+
+    def flat(self, batch: torch.Size) -> Series:
+        length, width = self.values.shape[-2:]
+        times, values = self.times.expand(*batch, -1), self.values.expand(*batch, -1, -1)
+        return Series(times.reshape(-1, length), values.reshape(-1, length, width))
