@@ -51,7 +51,7 @@ def read_bag(path: Path, topic: str | None) -> Trajectory:
         SE3(),
         covariance=None if covariances[0] is None else _in_body_frame(np.array(covariances), poses),
         stamps=stamps,
-        source=Source("bag", (path, *(path.iterdir() if path.is_dir() else ())), stamps.seconds),
+        source=Source("bag", (path, *(path.iterdir() if path.is_dir() else ())), stamps),
     )
 
 

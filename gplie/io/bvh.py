@@ -14,6 +14,7 @@ import torch
 
 from ..groups import SO3, Euclidean
 from .encoding import Encoding
+from .objects import as_array
 from .stamps import Stamps
 from .table import Table, to_numbers
 from .trajectory import Source, Trajectory
@@ -91,7 +92,7 @@ def read_bvh(path: Path, text: str) -> Trajectory:
         names=tuple(j.name for j in turning),
         translations=translations,
         stamps=stamps,
-        source=BvhSource("bvh", (path,), stamps.seconds, hierarchy, motion[2], joints, values),
+        source=BvhSource("bvh", (path,), stamps, hierarchy, motion[2], joints, values),
     )
 
 
@@ -103,19 +104,19 @@ def bvh_motion(track: Trajectory) -> tuple[str, np.ndarray]:
             "BVH needs a skeleton, so only a trajectory that was read from BVH is written as BVH."
         )
     frame_time = source.frame_time
-    if len(seconds) > 1 and not np.array_equal(seconds, source.seconds):
+    if len(seconds) > 1 and not source.has_times(seconds):
         step = (seconds[-1] - seconds[0]) / (len(seconds) - 1)
         if not (step > 0 and np.allclose(np.diff(seconds), step, rtol=1e-3, atol=0)):
             raise ValueError("BVH holds evenly spaced frames only. Use --rate.")
         frame_time = f"{step:.{9 - math.floor(math.log10(step))}f}".rstrip("0").rstrip(".")
     values = source.values[source.nearest_rows(seconds)]
     for joint, poses in zip((j for j in source.joints if j.rotation), track.poses, strict=True):
-        angles = joint.encoding.encode(poses.detach().cpu().numpy(), like=joint.angles(values))
+        angles = joint.encoding.encode(as_array(poses), like=joint.angles(values))
         values[:, list(joint.rotation.values())] = angles[:, : len(joint.rotation)]
     if track.translations is not None:
         for joint, poses in zip(
             (j for j in source.joints if j.position), track.translations.poses, strict=True
         ):
             for axis, column in joint.position.items():
-                values[:, column] = poses[:, "XYZ".index(axis)].detach().cpu().numpy()
+                values[:, column] = as_array(poses)[:, "XYZ".index(axis)]
     return f"{source.hierarchy}MOTION\nFrames: {len(values)}\nFrame Time: {frame_time}\n", values

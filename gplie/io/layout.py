@@ -30,10 +30,11 @@ class Header:
 
 @dataclass(frozen=True)
 class Layout:
-    """Column numbers: `time` by role, and `pose` in the order that `encoding` takes them."""
+    """Column numbers: `time` by role, and `pose`, with its `roles`, in the order of `encoding`."""
 
     time: Mapping[str, int]
     pose: Sequence[int]
+    roles: Sequence[str]
     encoding: Encoding
     time_unit: str | None
     angle_unit: str | None
@@ -149,7 +150,9 @@ def named_layout(names: Sequence[str], hints: Hints, source: str) -> Layout:
     if encoding.has_angles and not hints.angle_unit and (len(units) > 1 or units - {"deg", "rad"}):
         raise ValueError(f"{source}: the angles are not all in degrees or all in radians. Convert them.")
     time, time_unit = time_columns(names, hints, source)
-    return Layout(time, pose, encoding, time_unit, hints.angle_unit or next(iter(units), None))
+    return Layout(
+        time, pose, (*position, *order), encoding, time_unit, hints.angle_unit or next(iter(units), None)
+    )
 
 
 def _rotation(kind: str, hints: Hints, source: str) -> tuple[str, Sequence[str]]:

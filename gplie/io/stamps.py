@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,9 @@ from pandas.tseries.api import guess_datetime_format
 from .hints import TIME_UNITS
 from .table import NUMBER, Where, refuse, to_numbers
 
-MOST_POSES = 20_000_000
-# As seconds, the first is the year 2286. As microseconds, the second is the year 5138.
-_TOO_LATE_FOR_SECONDS, SURELY_NANOSECONDS = 1e10, 1e17
-_NANOSECOND = Decimal("1e-9")
+MOST_POSES = 10_000_000
+# As seconds, the first is the year 2255. As microseconds, the second is the year 5138.
+_TOO_LATE_FOR_SECONDS, SURELY_NANOSECONDS = 9e9, 1e17
 _decimals = np.frompyfunc(Decimal, 1, 1)
 _plain = np.frompyfunc(format, 2, 1)
 
@@ -50,20 +49,21 @@ class Stamps:
 
     def grid(self, rate: float, series: int = 1) -> Stamps:
         """Even stamps from the earliest to the latest, for `series` poses at each."""
-        if not 0 < rate < math.inf:
-            raise ValueError(f"The rate is a positive number of poses a second, got {rate}.")
-        ends = [self.seconds.argmin(), self.seconds.argmax()]
-        first, last = _decimals(self.digits[ends]) * Decimal(10) ** TIME_UNITS[self.unit]
+        if not 0 < rate <= 1e9:
+            raise ValueError(f"The rate is a positive number of poses a second, up to 1e9; got {rate:g}.")
+        first, last = map(int, self.take([self.seconds.argmin(), self.seconds.argmax()]).text("ns"))
+        span = (last - first) / 1e9
         # The slack keeps a last stamp that rounding left just short of the grid.
-        steps = float(last - first) * rate + 1e-3
-        if (steps + 1) * series > MOST_POSES:
+        count = int(span * rate + 1e-3) + 1
+        if count * series > MOST_POSES:
             raise ValueError(
-                f"{rate:g} Hz for {last - first:.6g} s makes {steps * series:.3g} poses, "
-                f"and the limit is {MOST_POSES:,}. Ask for a lower rate."
+                f"{rate:g} Hz for {span:.6g} s makes {count * series:,} poses, and the limit is "
+                f"{MOST_POSES:,}. Ask for a lower rate."
             )
-        offsets = np.rint(np.arange(int(steps) + 1) * (1e9 / rate)).astype(np.int64)
-        exact = first.quantize(_NANOSECOND) + offsets.astype(object) * _NANOSECOND
-        return Stamps(exact.astype(np.float64), _plain(exact, "f"))
+        return Stamps.from_nanoseconds(first + np.rint(np.arange(count) * 1e9 / rate).astype(np.int64))
+
+    def take(self, rows: Any) -> Stamps:
+        return replace(self, seconds=self.seconds[rows], digits=self.digits[rows])
 
     def text(self, unit: str, style: str = "number") -> np.ndarray:
         """The stamps as a file in this unit and style has them."""

@@ -83,7 +83,7 @@ def to_numbers(column: pd.Series, where: Where, decimal: str = ".") -> np.ndarra
 
 @dataclass(frozen=True)
 class Table:
-    """The text of a table. `separator` is " " for any run of blanks, and `width` counts the first row's cells."""
+    """A table's text. `separator` is " " for any run of blanks. `first_row` is the first of usual width."""
 
     path: Path
     preamble: list[str]

@@ -31,6 +31,14 @@ class TableSource(Source):
     cells: pd.DataFrame
     values: np.ndarray
 
+    def name(self, column: int) -> str:
+        """A column's name in the header, or else its role or number."""
+        if column < len(self.header.names):
+            return self.header.names[column]
+        roles = dict(zip(self.layout.pose, self.layout.roles, strict=True))
+        roles |= {k: role for role, k in self.layout.time.items()}
+        return roles.get(column, f"column{column + 1}")
+
 
 def read_table(path: Path, text: str, hints: Hints) -> Trajectory:
     table = Table.parse(path, text)
@@ -39,9 +47,7 @@ def read_table(path: Path, text: str, hints: Hints) -> Trajectory:
     cells, where = table.read(width, layout.pose)
     poses, layout, values = decode_poses(cells, layout, hints, where, table.decimal)
     stamps, files = find_stamps(cells, layout, hints, where, table.decimal, path)
-    source = TableSource(
-        form, (path, *files), stamps.seconds, replace(table, body=""), header, layout, cells, values
-    )
+    source = TableSource(form, (path, *files), stamps, replace(table, body=""), header, layout, cells, values)
     return Trajectory(
         torch.tensor(stamps.seconds), poses, layout.encoding.group, stamps=stamps, source=source
     )

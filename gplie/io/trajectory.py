@@ -18,14 +18,20 @@ class Source:
 
     format: str
     files: tuple[Path, ...]
-    seconds: np.ndarray
+    stamps: Stamps
+
+    def has_times(self, seconds: np.ndarray) -> bool:
+        return np.array_equal(self.stamps.seconds, seconds)
 
     def nearest_rows(self, seconds: np.ndarray, usable: np.ndarray | None = None) -> np.ndarray:
         """For each time, the row of the file that is closest to it."""
-        rows = np.arange(len(self.seconds))
+        if self.has_times(seconds) and (usable is None or usable.all()):
+            return np.arange(len(seconds))
+        own = self.stamps.seconds
+        rows = np.arange(len(own))
         rows = rows[usable] if usable is not None and usable.any() else rows
-        rows = rows[np.argsort(self.seconds[rows], kind="stable")]
-        return rows[np.searchsorted((self.seconds[rows[1:]] + self.seconds[rows[:-1]]) / 2, seconds)]
+        rows = rows[np.argsort(own[rows], kind="stable")]
+        return rows[np.searchsorted((own[rows[1:]] + own[rows[:-1]]) / 2, seconds)]
 
 
 @dataclass(frozen=True, eq=False)
