@@ -1,6 +1,8 @@
-"""Densities on groups, on plain tensors."""
+"""Laws of one element of a group: the wrapped normal and the heat kernel."""
 
-from .heat import has_heat_kernel, heat_log_density, sample_heat
+from .base import GroupDistribution
+from .heat_kernel import HeatKernel
 from .wrapped import wrapped_log_density
+from .wrapped_normal import WrappedNormal
 
-__all__ = ["has_heat_kernel", "heat_log_density", "sample_heat", "wrapped_log_density"]
+__all__ = ["GroupDistribution", "HeatKernel", "WrappedNormal", "wrapped_log_density"]

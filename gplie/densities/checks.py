@@ -18,16 +18,17 @@ def require_group(group: Any) -> Group:
     return group
 
 
-def placement(*values: Any) -> dict[str, Any]:
-    """The dtype and device for results: those of the arrays among `values`, or else torch's defaults."""
+def placement(*values: Any, default: torch.dtype | None = None) -> dict[str, Any]:
+    """The dtype and device for results: those of the arrays among `values`, or else the defaults."""
     tensors = [
         value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
         for value in values
         if hasattr(value, "dtype")
     ]
-    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()] or [torch.get_default_dtype()]
+    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    dtype = reduce(torch.promote_types, dtypes) if dtypes else default or torch.get_default_dtype()
     devices = sorted((tensor.device for tensor in tensors), key=lambda device: device.type == "cpu")
-    return {"dtype": reduce(torch.promote_types, dtypes), "device": devices[0] if devices else None}
+    return {"dtype": dtype, "device": devices[0] if devices else None}
 
 
 def shaped(name: str, value: Any, *trailing: int | str, **placed: Any) -> Tensor:
@@ -63,8 +64,14 @@ def whole_number(name: str, value: Any, least: int) -> int:
 def elements(name: str, group: Group, value: Any, *leading: int | str, device: Any = None) -> Tensor:
     """Float64 elements (..., *leading, width) with quaternions of unit length. NaN passes through."""
     g = shaped(name, value, *leading, group.width, dtype=torch.float64, device=device)
-    if g.isinf().any():
-        raise ValueError(f"{name} must not be infinite.")
+    if not g.isfinite().all():
+        if g.isinf().any():
+            raise ValueError(f"{name} must not be infinite. Mark a missing pose with NaN.")
+        # A stand-in keeps NaN out of the gradient.
+        is_missing = g.isnan().any(-1, keepdim=True)
+        return elements(name, group, g.masked_fill(is_missing, 1.0), device=g.device).masked_fill(
+            is_missing, torch.nan
+        )
     for start in group.quaternions:
         if (g.detach()[..., start : start + 4].square().sum(-1) == 0).any():
             raise ValueError(f"{name} has a quaternion of length zero, which is no rotation.")

@@ -47,25 +47,27 @@ class _Winding(NamedTuple):
 
 
 def wrapped_log_density(
-    group: Group, v: Tensor, covariance: Tensor, principal: bool = False, name: str = "covariance"
+    group: Group, v: Tensor, covariance: Tensor, principal: bool = False, mean: Tensor | None = None
 ) -> Tensor:
     """log p(Exp(v)) against Haar measure, for v = Log(e) (..., dim) and a covariance (..., dim, dim).
 
-    With `principal`, only the term of v itself. Errors call the covariance `name`.
+    With `principal`, only the term of v itself. The Gaussian has the `mean` (..., dim), or else zero.
     """
     root, failed = torch.linalg.cholesky_ex(covariance)
     if failed.any():
-        raise ValueError(f"{name} must be positive definite to give a density.")
+        raise ValueError("covariance must be positive definite to give a density.")
     identity = torch.eye(group.dim, dtype=v.dtype, device=v.device)
     whitener = torch.linalg.solve_triangular(root, identity, upper=False)
-    distance = torch.einsum("...ij,...j->...i", whitener, v).square().sum(-1)
+    centred = v if mean is None else v - mean
+    distance = torch.einsum("...ij,...j->...i", whitener, centred).square().sum(-1)
     exponent = -0.5 * distance
     windings = [] if principal else _windings(group)
-    if windings and (winds := _may_wind(windings, v.detach(), covariance.detach(), distance.detach())).any():
+    if windings and (winds := _may_wind(windings, v, mean, covariance, distance)).any():
         # A leading axis lets a mask index a single value too.
         mask, shape = winds[None], (1, *winds.shape, group.dim)
         matrices = (m.expand(*shape, group.dim)[mask] for m in (covariance, whitener))
-        exponent = exponent.masked_scatter(winds, _sum(windings, v.expand(shape)[mask], *matrices))
+        vectors = (vector.expand(shape)[mask] for vector in (v, centred))
+        exponent = exponent.masked_scatter(winds, _sum(windings, *vectors, *matrices))
     normaliser = root.diagonal(dim1=-2, dim2=-1).log().sum(-1) + 0.5 * group.dim * math.log(math.tau)
     return exponent - normaliser - (0.0 if group.is_abelian else group.log_det_jacobian(v))
 
@@ -80,20 +82,27 @@ def _windings(group: Group) -> list[_Winding]:
     return windings
 
 
-def _may_wind(windings: list[_Winding], v: Tensor, covariance: Tensor, distance: Tensor) -> Tensor:
+@torch.no_grad()
+def _may_wind(
+    windings: list[_Winding], v: Tensor, mean: Tensor | None, covariance: Tensor, distance: Tensor
+) -> Tensor:
     """False where a bound shows that the principal branch is the whole sum."""
     growth = torch.stack([winding.growth(v) for winding in windings], -1)
     limit = distance + headroom(growth, v.new_tensor([w.factor.winding_power for w in windings]))
     winds = torch.zeros_like(limit, dtype=torch.bool)
     for factor, _, angles in windings:
         nearest = factor.period - torch.linalg.vector_norm(v[..., angles], dim=-1)
+        if mean is not None:
+            nearest = (nearest - torch.linalg.vector_norm(mean[..., angles], dim=-1)).clamp(min=0)
         widest = covariance[..., angles, :][..., angles].abs().sum(-1).amax(-1)
         winds |= nearest.square() < limit * widest
     return winds & limit.isfinite()
 
 
-def _sum(windings: list[_Winding], v: Tensor, covariance: Tensor, whitener: Tensor) -> Tensor:
-    """log Σ exp(−½ vₖᵀ Σ⁻¹ vₖ) det J(v) / det J(vₖ) for rows v (n, dim), one independent block at a time."""
+def _sum(
+    windings: list[_Winding], v: Tensor, centred: Tensor, covariance: Tensor, whitener: Tensor
+) -> Tensor:
+    """log Σ exp(−½ |whitener (vₖ − mean)|²) det J(v) / det J(vₖ) for rows (n, dim), block by block."""
     linked = (covariance != 0).any(0)
     for winding in windings:
         linked[winding.axes[0], winding.axes] = True
@@ -103,7 +112,7 @@ def _sum(windings: list[_Winding], v: Tensor, covariance: Tensor, whitener: Tens
         axes = (labels == label).nonzero()[0].tolist()
         inside = [winding for winding in windings if winding.axes[0] in axes]
         block = whitener[:, axes][:, :, axes]
-        white = (block @ v[:, axes, None])[..., 0]
+        white = (block @ centred[:, axes, None])[..., 0]
         if inside:
             basis = torch.stack([winding.step(v)[:, axes] for winding in inside], 1) @ block.mT
             growth = torch.stack([winding.growth(v) for winding in inside], 1)

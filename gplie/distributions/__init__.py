@@ -1,7 +1,7 @@
 """Laws of elements and of paths on a group, as torch distributions."""
 
+from ..densities import HeatKernel, WrappedNormal
 from .autoregressive import LieAutoregressive
-from .heat_kernel import HeatKernel
-from .wrapped_normal import WrappedNormal
+from .process import LieProcess
 
-__all__ = ["HeatKernel", "LieAutoregressive", "WrappedNormal"]
+__all__ = ["HeatKernel", "LieAutoregressive", "LieProcess", "WrappedNormal"]

@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 
 from ..compiled.algebra import symmetric
 from ..densities import checks, wrapped_log_density
-from ..densities.autoregression import innovations, lagged, propagate
-from ..densities.autoregression_fit import least_squares, maximum_likelihood
 from ..groups import Group
-from .base import PathDistribution
+from .autoregression import innovations, lagged, propagate
+from .autoregression_fit import least_squares, maximum_likelihood
+from .autoregression_kernel import free_steps, predictors
+from .base import Increments, PathDistribution, kernel_batch
 
 
 class LieAutoregressive(PathDistribution):
@@ -27,6 +28,7 @@ class LieAutoregressive(PathDistribution):
         start: The first pose (..., width) of samples. By default it is the identity.
         startup: Coefficients (..., p, p, dim or 1) and covariances (..., p, dim, dim) for each of the
             first p steps. By default the path starts at rest: earlier displacements are the identity.
+        given: How many poses at the start of a path `log_prob` is conditioned on.
         principal: Scores only the shortest Log of each eₜ, which suits an optimiser of paths.
     """
 
@@ -39,6 +41,7 @@ class LieAutoregressive(PathDistribution):
         start: Any = None,
         *,
         startup: tuple[Any, Any] | None = None,
+        given: int = 1,
         principal: bool = False,
     ) -> None:
         dim, placed = checks.require_group(group).dim, checks.placement(coefficients, covariance, start)
@@ -48,7 +51,7 @@ class LieAutoregressive(PathDistribution):
         self.covariance = checks.shaped("covariance", covariance, dim, dim, **placed)
         checks.require_covariance("covariance", self.covariance, definite=True)
         self.order, self.length = weights.shape[-2], checks.whole_number("length", length, 1)
-        self.startup, self.principal = None, principal
+        self.startup, self.given, self.principal = None, checks.whole_number("given", given, 1), principal
         batches = {"coefficients": weights.shape[:-2], "covariance": self.covariance.shape[:-2]}
         if startup is not None and self.order:
             early = checks.shaped("startup[0]", startup[0], self.order, self.order, "dim or 1", **placed)
@@ -57,6 +60,45 @@ class LieAutoregressive(PathDistribution):
             self.startup = _per_axis("startup[0]", early, dim), spreads.double()
             batches |= {"startup[0]": early.shape[:-3], "startup[1]": spreads.shape[:-3]}
         super().__init__(group, self.length, start, placed, **batches)
+
+    @classmethod
+    def from_kernel(
+        cls,
+        group: Group,
+        kernel: Any,
+        dt: Any,
+        order: int,
+        length: int,
+        start: Any = None,
+        *,
+        principal: bool = False,
+    ) -> LieAutoregressive:
+        """The best autoregression of this order for the kernel's increments over `dt` (...) seconds.
+
+        It starts stationary: each early step gets the best forecast from the steps that there are. A kernel
+        that leaves the first velocity open has no such law, so samples start at rest and `log_prob` is
+        also given the second pose; likewise the third for the acceleration. Gradients reach the kernel.
+        """
+        batch = kernel_batch(checks.require_group(group), kernel)
+        order, length = checks.whole_number("order", order, 0), checks.whole_number("length", length, 1)
+        space, placed = Increments.of(kernel.state_space()), checks.placement(*kernel.parameters(), start)
+        step = checks.positive("dt", torch.as_tensor(dt, dtype=torch.float64, device=space.drift.device))
+        shape = (*checks.broadcast(kernel=batch, dt=step.shape), group.dim)
+        table, variances = predictors(space, step[..., None].expand(shape), order, length)
+        covariances = torch.diag_embed(variances)
+        law = cls(
+            group,
+            table[..., -1, :, :],
+            covariances[..., -1, :, :],
+            length,
+            start,
+            startup=(table[..., :-1, :, :], covariances[..., :-1, :, :]),
+            given=1 + free_steps(space),
+            principal=principal,
+        )
+        # The coefficients stay in float64: near a unit root, float32 would change the process.
+        law._dtype = placed["dtype"]
+        return law
 
     @classmethod
     def fit(cls, group: Group, paths: Any, order: int, per_axis: bool = True) -> LieAutoregressive:
@@ -109,13 +151,14 @@ class LieAutoregressive(PathDistribution):
         def score(steps: slice, weights: Tensor, covariance: Tensor) -> Tensor:
             some = [lag[..., steps, :] for lag in lags]
             v = innovations(self.group, displacements[..., steps, :], some, weights)
-            return wrapped_log_density(self.group, v, symmetric(covariance), self.principal).sum(-1)
+            return wrapped_log_density(self.group, v, symmetric(covariance), self.principal)
 
         steady = self._weights.unsqueeze(-3), self.covariance.double().unsqueeze(-3)
         if self.startup is None:
-            return score(slice(None), *steady)
+            return score(slice(None), *steady)[..., self.given - 1 :].sum(-1)
         early = (part[..., : self.length - 1, :, :] for part in self.startup)
-        return score(slice(self.order), *early) + score(slice(self.order, None), *steady)
+        head, tail = score(slice(self.order), *early), score(slice(self.order, None), *steady)
+        return head[..., self.given - 1 :].sum(-1) + tail[..., max(self.given - 1 - self.order, 0) :].sum(-1)
 
 
 def _per_axis(name: str, weights: Tensor, dim: int) -> Tensor:

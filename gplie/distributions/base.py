@@ -1,95 +1,17 @@
-"""What the distributions on a group share."""
+"""What the laws of paths share."""
 
 from __future__ import annotations
 
-from copy import copy
-from typing import Any, Self
+from dataclasses import fields
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
 
-from ..densities import checks
+from ..densities import GroupDistribution, checks
 from ..groups import Group
-
-
-class GroupDistribution(Distribution):
-    """A law of elements (..., width) or of paths (..., N, width), with a density against Haar measure.
-
-    The work is done in float64, and results take the dtype of the parameters and the value.
-    """
-
-    arg_constraints: dict[str, constraints.Constraint] = {}
-    has_rsample = True
-
-    def __init__(
-        self, group: Group, batch_shape: torch.Size, event_shape: tuple[int, ...], placed: dict[str, Any]
-    ) -> None:
-        super().__init__(batch_shape, torch.Size(event_shape), validate_args=False)
-        self.group = group
-        self._dtype, self._device = placed["dtype"], placed["device"]
-
-    @property
-    def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, len(self.event_shape))
-
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Self:
-        expanded = copy(self)
-        expanded._batch_shape = checks.broadcast(batch_shape=batch_shape, distribution=self.batch_shape)
-        return expanded
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self._draw(torch.Size((*sample_shape, *self.batch_shape))).to(self._dtype)
-
-    def log_prob(self, value: Any) -> Tensor:
-        g = checks.elements("value", self.group, value, *self.event_shape[:-1], device=self._device)
-        batch = checks.broadcast(value=g.shape[: -len(self.event_shape)], distribution=self.batch_shape)
-        dtype = checks.placement(value, g.new_empty(0, dtype=self._dtype))["dtype"]
-        return self._log_density(g).expand(batch).to(dtype)
-
-    def __repr__(self) -> str:
-        shapes = f"batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)}"
-        return f"{type(self).__name__}({self.group}, {shapes})"
-
-    def _draw(self, shape: torch.Size) -> Tensor:
-        """Float64 samples (*shape, *event_shape). `shape` ends with the batch shape."""
-        raise NotImplementedError
-
-    def _log_density(self, value: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _white(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=torch.float64, device=self._device)
-
-
-class CentredDistribution(GroupDistribution):
-    """The law of loc · e, where e and e⁻¹ are equally likely."""
-
-    _loc: Tensor
-
-    @property
-    def loc(self) -> Tensor:
-        return self._loc.expand(*self.batch_shape, -1)
-
-    @property
-    def mean(self) -> Tensor:
-        """`loc`, about which the law is symmetric."""
-        return self.loc
-
-    def _draw(self, shape: torch.Size) -> Tensor:
-        return self.group.retract(self._centre(), self._draw_tangents(shape))
-
-    def _log_density(self, value: Tensor) -> Tensor:
-        return self._log_density_of_offset(self.group.between(self._centre(), value))
-
-    def _centre(self) -> Tensor:
-        return checks.elements("loc", self.group, self._loc, device=self._device)
-
-    def _draw_tangents(self, shape: torch.Size) -> Tensor:
-        raise NotImplementedError
-
-    def _log_density_of_offset(self, offset: Tensor) -> Tensor:
-        raise NotImplementedError
+from ..kernels.base import require_state_space
+from ..statespace import StateSpace
 
 
 class PathDistribution(GroupDistribution):
@@ -105,3 +27,27 @@ class PathDistribution(GroupDistribution):
             )
             batches["start"] = self.start.shape[:-1]
         super().__init__(group, checks.broadcast(**batches), (length, group.width), placed)
+
+
+class Increments(StateSpace):
+    """A process in increment form whose first state is the last step's increment, not their sum."""
+
+    @classmethod
+    def of(cls, space: StateSpace) -> Increments:
+        increments = space.increments()
+        return cls(*(getattr(increments, field.name) for field in fields(increments)))
+
+    def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:
+        transition, noise = super().discretise(steps)
+        return torch.nn.functional.pad(transition[..., 1:], (1, 0)), noise
+
+
+def kernel_batch(group: Group, kernel: Any) -> torch.Size:
+    """The kernel's batch shape without its last axis, which is the tangent axis."""
+    shape = require_state_space(kernel).batch_shape
+    if shape and shape[-1] not in (1, group.dim):
+        raise ValueError(
+            f"The last batch axis of kernel is the tangent axis, so on {group} it must be 1 or {group.dim}; "
+            f"got batch_shape={tuple(shape)}."
+        )
+    return shape[:-1]

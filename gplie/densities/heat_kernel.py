@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..densities import checks, has_heat_kernel, heat_log_density, sample_heat
 from ..groups import Group
+from . import checks
 from .base import CentredDistribution
+from .heat import has_heat_kernel, heat_log_density, sample_heat
 
 
 class HeatKernel(CentredDistribution):

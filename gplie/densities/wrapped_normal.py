@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import square_root, symmetric
-from ..densities import checks, wrapped_log_density
 from ..groups import Group
+from . import checks
 from .base import CentredDistribution
+from .wrapped import wrapped_log_density
 
 
 class WrappedNormal(CentredDistribution):

@@ -1,0 +1,150 @@
+"""The prior over paths in continuous time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..chain import Chain, Sites
+from ..densities import checks
+from ..groups import Group
+from ..inference import Observations, Prior, Sensor, Solver
+from ..likelihoods import PoseLikelihood, Site
+from .base import Increments, PathDistribution, kernel_batch
+from .simulation import simulate
+
+# The part of a typical step by which times may be rounded.
+_COARSEST_ROUNDING = 0.02
+
+
+class LieProcess(PathDistribution):
+    """The path with dg = g ∘ (dx + mean_velocity dt) at sorted `times` (..., N), where x is a GP.
+
+    Args:
+        kernel: The kernel of x, with batch shape () or (..., 1 or dim). It is read at each call, so one
+            distribution serves a whole optimisation.
+        noise: Variances (..., dim), or one number, of ε in the observed poses g Exp(ε).
+        start: The first pose (..., width) of samples, before any noise. By default it is the identity.
+        mean_velocity: (..., dim), in the body frame.
+
+    `log_prob` is given the first pose, and skips poses that hold a NaN. With no noise it is the Gaussian
+    density of the increments Log(gₖ₋₁⁻¹ gₖ) less their log det J. With noise it is the Laplace evidence.
+
+    Where a kernel leaves the first velocity open, samples start at rest and `log_prob` starts wide, so a
+    body already in motion pays nothing for it. Set the kernel's `initial_variance` to make them one law.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        kernel: Any,
+        times: Any,
+        noise: Any = None,
+        start: Any = None,
+        mean_velocity: Any = None,
+    ) -> None:
+        batches: dict[str, tuple[int, ...]] = {"kernel": kernel_batch(checks.require_group(group), kernel)}
+        placed = checks.placement(times, noise, start, mean_velocity, *kernel.parameters())
+        self.kernel, self.times = kernel, _read_times(times, placed["device"])
+        self.noise = None if noise is None else read_noise(group, noise, self.times.device)
+        self.mean_velocity = read_mean_velocity(group, mean_velocity, self.times.device)
+        batches |= {"times": self.times.shape[:-1], "mean_velocity": self.mean_velocity.shape[:-1]}
+        if self.noise is not None:
+            batches["noise"] = self.noise.shape[:-1]
+        super().__init__(group, self.times.shape[-1], start, placed, **batches)
+
+    def _draw(self, shape: torch.Size) -> Tensor:
+        group, count = self.group, shape[: len(shape) - len(self.batch_shape)].numel()
+        space, times = Increments.of(self.kernel.state_space()), self.times.expand(*self.batch_shape, -1)
+        path = simulate(group, space, self.mean_velocity, times, count).reshape(shape + self.event_shape)
+        if self.start is not None:
+            path = group.compose(self.start.unsqueeze(-2), path)
+        if self.noise is not None:
+            path = group.retract(
+                path, self.noise.sqrt().unsqueeze(-2) * self._white(*path.shape[:-1], group.dim)
+            )
+        return path
+
+    def _log_density(self, value: Tensor) -> Tensor:
+        if value.isnan().any(-1).all(-1).any():
+            raise ValueError("value has a path in which every pose is missing (NaN).")
+        group, batch = self.group, torch.broadcast_shapes(value.shape[:-2], self.batch_shape)
+        if not batch.numel():
+            return value.new_zeros(batch)
+        poses = value.expand(*batch, -1, -1).reshape(-1, *self.event_shape)
+        times = self.times.expand(*batch, -1).reshape(len(poses), -1)
+        arguments: tuple[Tensor, ...] = ()
+        if self.noise is not None:
+            arguments = (self.noise.expand(*batch, group.dim).reshape(-1, 1, group.dim).diag_embed(),)
+        sensors = [Sensor(_KnownNoise(group), poses, arguments)]
+        # The guess keeps its graph: the width of a free first velocity is taken from it.
+        data = Observations.merge(group, [times], sensors, poses)
+        prior = Prior.build(group, self.kernel.state_space(), self.mean_velocity, batch, data)
+        if self.noise is None:
+            return _noise_free(prior, data).view(batch)
+        return (
+            Solver(replace(data, guess=data.guess.detach())).solve(prior, sensors).log_evidence().view(batch)
+        )
+
+
+class _KnownNoise(PoseLikelihood):
+    """Gaussian noise whose covariance is the site's argument."""
+
+    has_moving_curvature = False
+
+    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
+        return self.gaussian_site(pose, observed, arguments[0])
+
+
+def _noise_free(prior: Prior, data: Observations) -> Tensor:
+    """The increments add up to x, which each axis's filter observes exactly."""
+    knots, group = data.knots, prior.group
+    is_scored = knots.sensor >= 0
+    is_scored[:, 0] = False
+    if (is_scored & (knots.steps == 0)).any():
+        raise ValueError("times repeat, and two poses at one time have no density. Give noise=, or drop one.")
+    if not prior.space.diffusion.flatten(-2).any(-1).all():
+        raise ValueError("A few poses fix a path of this kernel, so it has no density. Give noise=.")
+    x = (data.moves - prior.mean_velocity[:, None] * knots.steps[..., None]).cumsum(1)
+    observed = torch.where(is_scored[..., None], x, torch.nan).mT[..., None, None]
+    chain = Chain(prior.space.steps(knots.times[:, None]), Sites(None, observed, x.new_zeros(1, 1, 1)))
+    density = chain.log_likelihood().sum(-1)
+    return density if group.is_abelian else density - group.log_det_jacobian(data.moves).sum(-1)
+
+
+def read_noise(group: Group, noise: Any, device: Any) -> Tensor:
+    variances = torch.as_tensor(noise, dtype=torch.float64, device=device)
+    if variances.shape[-1:] not in ((), (1,), (group.dim,)):
+        raise ValueError(
+            f"noise must be one variance, or variances of shape (..., {group.dim}); got {tuple(variances.shape)}."
+        )
+    if not variances.any():
+        raise ValueError("noise must be positive. For poses with no noise, pass noise=None.")
+    return torch.atleast_1d(checks.positive("noise", variances))
+
+
+def read_mean_velocity(group: Group, velocity: Any, device: Any) -> Tensor:
+    velocity = [0.0] * group.dim if velocity is None else velocity
+    velocity = checks.shaped("mean_velocity", velocity, group.dim, dtype=torch.float64, device=device)
+    return checks.finite("mean_velocity", velocity)
+
+
+def _read_times(times: Any, device: Any) -> Tensor:
+    seconds = checks.shaped("times", times, "N", dtype=torch.float64, device=device).detach()
+    if not seconds.shape[-1]:
+        raise ValueError("times must hold at least one time.")
+    steps = checks.finite("times", seconds).diff()
+    if (steps < 0).any():
+        raise ValueError("times must be sorted.")
+    if steps.any():
+        dtype = checks.placement(times, default=torch.float64)["dtype"]
+        rounding = torch.finfo(dtype).eps / 2 * seconds.abs().max()
+        if rounding > _COARSEST_ROUNDING * steps[steps > 0].mean():
+            raise ValueError(
+                f"{dtype} rounds times to about {rounding:.2g} s, which would show as jitter. Keep times in "
+                "float64, or subtract the first before casting."
+            )
+    return seconds
