@@ -29,7 +29,7 @@ class Hints:
         time_unit: "s", "ms", "us", "ns", or "hhmm" for clock times written as one number.
         date_format: A `strptime` format, for dates that can be read in two ways.
         angle_unit: "rad" or "deg".
-        quaternion: "xyzw" or "wxyz", for quaternion columns that are numbered or have no names.
+        quaternion: "xyzw" or "wxyz", the order of the quaternion's columns.
         euler: SciPy's sequence of axes, such as "ZYX" (upper case is intrinsic), or "rotvec".
         missing: A number that stands for a missing value.
         times: A file with one stamp for each pose, for files that have none.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from .encoding import POSITION, ROTATIONS, Encoding
 from .hints import Hints
-from .names import ROLES, TIME_ROLES, find_roles, header_names, stack_names, unit_of
+from .names import ROLES, TIME_ROLES, find_roles, header_names, is_unit, stack_names, unit_of
 from .stamps import SURELY_NANOSECONDS
 from .table import NUMBER, Table, cells_of, is_comment
 
@@ -48,26 +48,32 @@ def find_header(table: Table) -> Header:
     if len(lines) > 1 and not any(is_comment(table.preamble[k]) for k in lines[-2:]):
         upper, lower = lines[-2:]
         # A title is no row of groups, and a row that names its time needs none.
-        if sum(map(bool, names[upper])) > 1 and "t" not in find_roles(names[lower]):
+        timed = "t" in find_roles([name for name in names[lower] if not is_unit(name)])
+        if sum(map(bool, names[upper])) > 1 and names[lower] and not timed:
             candidates.insert(0, Header(stack_names(names[upper], names[lower]), range(upper, lower + 1)))
+    fitting = [header for header in candidates if len(header.names) == table.width]
     for header in candidates:
-        roles = find_roles(header.names)
-        if len(roles) > (2 if is_comment(table.preamble[header.lines[0]]) else 1):
-            return header
-    return next((header for header in candidates if len(header.names) == table.width), Header())
+        is_doubtful = is_comment(table.preamble[header.lines[0]]) and header not in fitting
+        if len(find_roles(header.names)) > 1 + is_doubtful:
+            break
+    else:
+        header = next(iter(fitting), Header())
+    for k in lines:
+        line = table.preamble[k]
+        if header.lines and k >= header.lines.stop and not is_comment(line) and not names[k]:
+            raise ValueError(f"{table.path}, line {k + 1}: {line[:60]!r} is not a row of numbers.")
+    return header
 
 
 def table_layout(table: Table, header: Header, hints: Hints) -> tuple[Layout, int, str]:
     """The layout, the number of columns, and the name of the format."""
     named = set(find_roles(header.names)) - set(TIME_ROLES)
     commented = not header.lines or is_comment(table.preamble[header.lines[0]])
-    if hints.input_format or not (hints.columns or named or not commented):
+    if hints.input_format or (commented and not hints.columns and not named):
         form = hints.input_format or _format_by_shape(table, hints)
         roles = STANDARD[form]
         if form == "kitti" and table.width == 13:
             roles = ("t", *roles)
-        if hints.quaternion and form != "kitti":
-            roles = (*roles[:4], *(f"q{axis}" for axis in hints.quaternion))
         unit = hints.time_unit or ("ns" if form == "euroc" else None)
         layout = named_layout(roles, replace(hints, time_unit=unit), str(table.path))
         return layout, max(len(roles), table.width if form == "euroc" else 0), form
@@ -115,8 +121,10 @@ def time_columns(names: Sequence[str], hints: Hints, source: str) -> tuple[dict[
     roles = find_roles(names) | _given_roles(names, hints, source)
     time = {role: _only(roles, role, names, source) for role in TIME_ROLES if role in roles}
     if "t" not in time and "date" in time:
-        time = {"t": time["date"]}
+        time["t"] = time["date"]
     unit = unit_of(names[time["t"]]) if "t" in time else None
+    if "date" in time and time["date"] == time["t"] and not unit:
+        return {"t": time["t"]}, hints.time_unit or "date"
     if unit not in (None, "s", "ms", "us", "ns") and not hints.time_unit:
         raise ValueError(f"{source}: the unit of {names[time['t']]!r} is not s, ms, us or ns. Convert it.")
     return time, hints.time_unit or unit
@@ -143,6 +151,9 @@ def named_layout(names: Sequence[str], hints: Hints, source: str) -> Layout:
             )
     if not kind and not position:
         raise ValueError(f"{source}: none of the columns {', '.join(names)[:300]} is a pose. {_NAME_THEM}")
+    if kind == "quaternion" and hints.quaternion:
+        columns = sorted(roles[role] for role in ROTATIONS[kind])
+        roles |= {f"q{axis}": at for axis, at in zip(hints.quaternion, columns, strict=True)}
     rotation, order = _rotation(kind, hints, source)
     pose = [_only(roles, role, names, source) for role in (*position, *order)]
     units = {unit_of(names[k]) for k in pose[len(position) :]} - {None}

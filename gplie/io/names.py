@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from .encoding import POSITION, ROTATIONS
 from .table import cells_of, is_value
 
@@ -25,14 +27,15 @@ _BRACKETS = re.compile(r"[\[(](.*?)[\])]")
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[^\W_A-Z]+|°")
 # Patterns on a name's words, in lower case and without the unit. Those that come first are surer.
 _PATTERNS = (
-    (r"t|time ?(stamp)?s?|stamp|ts|date ?time|.*header stamp|(elapsed|unix|epoch|utc)( time)?", "t"),
+    (r".*header stamp", "t"),
+    (r"t|time ?(stamp)?s?|stamp|ts|date ?time|(elapsed|unix|epoch|utc)( time)?", "t"),
     (r"date", "date"),
     (r"([xyz])", r"\1"),
     (r"(?:t|p|p rs r|pos|position|trans|translation) ?([xyz])|([xyz]) pos(?:ition)?", r"\1\2"),
     (r"(?:q|q rs|quat|quaternion) ?([xyzw])|(w)", r"q\1\2"),
     (r"(?:q|quat|quaternion) ?(\d)", r"q\1"),
     (r"[rm] ?(\d) ?(\d)", r"r\1\2"),
-    (r"(r[xyz]|e[123])", r"\1"),
+    (r"(r[xyzw]|e[123])", r"\1"),
     (r"(roll|pitch|yaw)(?: angle)?", r"\1"),
     (r"heading|theta|θ|angle|psi|azimuth|bearing|direction", "yaw"),
     (r".*\b(?:pos|position|translation|location) ([xyz])", r"\1"),
@@ -40,6 +43,8 @@ _PATTERNS = (
     (r".* (?:time|timestamp|stamp)", "t"),
     (r".*\b(?:heading|direction)(?: \d+m)?", "yaw"),
 )
+# A line with one of these as a name is a sentence.
+_PROSE = {"and", "are", "at", "by", "for", "from", "in", "is", "of", "the", "to", "with"}
 # Columns about a pose that are not the pose.
 _DERIVED = re.compile(r"\b(std|sd|sigma|var|cov|err|error|vel|velocity|rate|delta)\b")
 
@@ -58,11 +63,15 @@ def unit_of(name: str) -> str | None:
     return _words_and_unit(name)[1]
 
 
+def is_unit(name: str) -> bool:
+    return bool(name) and not _words_and_unit(name)[0]
+
+
 def _role(name: str) -> tuple[int, str] | None:
     words, unit = _words_and_unit(name)
     text = " ".join(words)
     if not words and unit in ("s", "ms", "us", "ns"):
-        return 1, "t"
+        return 2, "t"
     for rank, (pattern, role) in enumerate(_PATTERNS):
         if (match := re.fullmatch(pattern, text)) and not _DERIVED.search(text):
             return rank, match.expand(role)
@@ -83,13 +92,14 @@ def find_roles(names: Sequence[str]) -> dict[str, list[int]]:
         roles = {
             re.sub(r"(?<=^r)\d\d", lambda n: str(int(n[0]) + 11), role): at for role, at in roles.items()
         }
+    if "rw" in roles:
+        roles = {re.sub(r"^r(?=[xyzw])", "q", role): at for role, at in roles.items()}
     # A 3×4 matrix has the position as its last column.
     roles = {{"r14": "x", "r24": "y", "r34": "z"}.get(role, role): at for role, at in roles.items()}
     if "qw" in roles and "qx" not in roles:
         # A bare w makes a quaternion of the x, y and z beside it.
-        w = roles["qw"][0]
-        beside = {_role(names[k]): k for k in range(max(w - 3, 0), min(w + 4, len(names)))}
-        if len(roles.get("x", ())) == 1 and all((2, axis) in beside for axis in POSITION):
+        beside = [at[0] for axis in POSITION if len(at := roles.get(axis, [])) == 1]
+        if len(beside) == 3 and np.ptp([*beside, roles["qw"][0]]) == 3:
             roles.update({f"q{axis}": roles.pop(axis) for axis in POSITION})
     if [unit_of(names[k]) for k in roles.get("t", ())] == ["s", "ns"]:
         pair = [_words_and_unit(names[k])[0] for k in roles["t"]]
@@ -105,7 +115,7 @@ def header_names(line: str, separator: str) -> list[str]:
     names = cells_of(line, mark) if mark != " " else re.findall(r"[^\s\[(]+(?:\s*[\[(].*?[\])])?", line)
     while names and not names[-1]:
         names.pop()
-    return [] if any(is_value(name) for name in names) else names
+    return [] if any(is_value(name) or name.lower() in _PROSE for name in names) else names
 
 
 def stack_names(upper: Sequence[str], lower: Sequence[str]) -> list[str]:
@@ -114,6 +124,5 @@ def stack_names(upper: Sequence[str], lower: Sequence[str]) -> list[str]:
     for k in range(max(len(upper), len(lower))):
         above, below = ("".join(row[k : k + 1]) for row in (upper, lower))
         group = above or group
-        is_unit = below and _words_and_unit(below)[0] == []
-        names.append(f"{group} [{below.strip('[]()')}]" if is_unit else f"{group} {below}".strip())
+        names.append(f"{group} [{below.strip('[]()')}]" if is_unit(below) else f"{group} {below}".strip())
     return names

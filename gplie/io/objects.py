@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,10 @@ def to_poses(value: Any, group: Group | None = None) -> tuple[Tensor, Group]:
 
     Without `group`, 3×3 matrices are rotations and 4×4 matrices are rigid motions of space.
     """
+    found: Group
     if isinstance(value, transform.Rotation):
         poses, found = value.as_quat(), SO3()
-    elif isinstance(value, getattr(transform, "RigidTransform", ())):
+    elif type(value).__name__ == "RigidTransform":  # SciPy has it from 1.16 on.
         poses, found = np.concatenate([value.translation, value.rotation.as_quat()], -1), SE3()
     else:
         return _from_matrices(as_array(value), group)
@@ -89,16 +91,28 @@ def from_dataframe(frame: pd.DataFrame, **hints: Any) -> Trajectory:
     return Trajectory(torch.tensor(stamps.seconds), poses, layout.encoding.group, stamps=stamps)
 
 
-def to_dataframe(times: Any, poses: Any, group: Group, **estimates: Any) -> pd.DataFrame:
+def to_dataframe(
+    times: Any,
+    poses: Any,
+    group: Group,
+    covariance: Any = None,
+    velocity: Any = None,
+    velocity_covariance: Any = None,
+) -> pd.DataFrame:
     """One row for each time, which is the index: seconds, or the dates that were given.
 
-    The keywords are those of `estimate_columns`. Batch axes become outer levels of the index.
+    The optional arguments add columns such as `std_x`, `vel_x` and `std_vel_x`, all in the body frame.
+    Batch axes become outer levels of the index.
     """
     values = as_array(poses)
     if values.ndim < 2 or values.shape[-1] != group.width:
         raise ValueError(f"Expected poses (..., N, {group.width}) in {group}, got shape {values.shape}.")
     columns = dict(zip(element_names(group), np.moveaxis(values, -1, 0), strict=True))
-    columns |= estimate_columns(group, **estimates)
+    given = {"covariance": covariance, "velocity": velocity, "velocity_covariance": velocity_covariance}
+    estimates = {field: as_array(value) for field, value in given.items() if value is not None}
+    for field in estimates.keys() - {"velocity"}:
+        estimates[field] = np.sqrt(np.einsum("...ii->...i", estimates[field]))
+    columns |= estimate_columns(group, estimates)
     shape = values.shape[:-1]
     if not isinstance(times, pd.Index | pd.Series):
         times = np.broadcast_to(as_array(times) if isinstance(times, Tensor) else times, shape).ravel()
@@ -110,17 +124,14 @@ def to_dataframe(times: Any, poses: Any, group: Group, **estimates: Any) -> pd.D
     return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index=index)
 
 
-def estimate_columns(
-    group: Group, covariance: Any = None, velocity: Any = None, velocity_covariance: Any = None
-) -> dict[str, np.ndarray]:
-    """Standard deviations and velocities in the body frame, by name: `std_x`, `vel_x`, `std_vel_x`."""
-    columns = {}
-    for prefix, values in (("std", covariance), ("vel", velocity), ("std_vel", velocity_covariance)):
-        if values is not None:
-            values = as_array(values)
-            values = values if prefix == "vel" else np.sqrt(np.einsum("...ii->...i", values))
-            columns |= {f"{prefix}_{name}": values[..., k] for k, name in enumerate(tangent_names(group))}
-    return columns
+def estimate_columns(group: Group, estimates: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Named columns from fields (..., dim) of a posterior, with covariances as standard deviations."""
+    prefixes = {"covariance": "std", "velocity": "vel", "velocity_covariance": "std_vel"}
+    return {
+        f"{prefixes[field]}_{name}": as_array(values)[..., k]
+        for field, values in estimates.items()
+        for k, name in enumerate(tangent_names(group))
+    }
 
 
 def element_names(group: Group) -> list[str]:

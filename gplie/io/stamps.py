@@ -44,8 +44,7 @@ class Stamps:
 
     @classmethod
     def from_nanoseconds(cls, counts: np.ndarray, style: str = "number") -> Stamps:
-        whole, part = np.divmod(counts, 10**9)
-        return cls(whole + part / 1e9, counts.astype(str).astype(object), "ns", style)
+        return cls(_seconds(counts), counts.astype(str).astype(object), "ns", style)
 
     def grid(self, rate: float, series: int = 1) -> Stamps:
         """Even stamps from the earliest to the latest, for `series` poses at each."""
@@ -85,7 +84,10 @@ class Stamps:
 def parse_stamps(
     column: pd.Series, where: Where, unit: str | None, date_format: str | None = None, decimal: str = "."
 ) -> Stamps:
-    """Reads numbers in `unit`, dates or clock times. With no unit, numbers are seconds if they can be."""
+    """Reads numbers in `unit`, dates or clock times. With no unit, numbers are seconds if they can be.
+
+    The unit "date" says that numbers are not expected.
+    """
     refuse(column.isna().to_numpy(), where, lambda k: "the time is missing.")
     if column.dtype.kind == "M":
         return _from_dates(column)
@@ -107,14 +109,37 @@ def parse_stamps(
         bad = (values < 0) | (values > 2400) | (minutes >= 60)
         refuse(bad, where, lambda k: f"{digits[k]} is not a clock time HHMM.")
         return _from_clock(np.rint((60 * hours + minutes) * 60e9).astype(np.int64), where, "hhmm")
-    size = np.abs(values)
-    if unit is None:
-        unit = "ns" if np.median(size) >= SURELY_NANOSECONDS else "s"
+    if unit == "date" or (unit is None and _may_be_days(values)):
+        raise ValueError(
+            f"{where(0)}: {digits[0]} may be a date, such as a spreadsheet's count of days. Save the column "
+            "as dates, or give --date-format, or give --time-unit s if these are seconds."
+        )
+    unit = unit or ("ns" if np.median(np.abs(values)) >= SURELY_NANOSECONDS else "s")
     seconds = values / 10.0 ** -TIME_UNITS[unit]
     cause = "--time-unit says whether stamps are seconds (s), ms, us or nanoseconds (ns)."
     late = np.abs(seconds) > _TOO_LATE_FOR_SECONDS
     refuse(late, where, lambda k: f"{digits[k]} is too large for a time in {unit}. {cause}")
+    if unit == "ns":
+        # Whole nanoseconds have more digits than float64, and would otherwise be rounded twice.
+        with suppress(ValueError):
+            seconds = _seconds(digits.astype(np.int64))
     return Stamps(seconds, digits, unit)
+
+
+def _seconds(nanoseconds: np.ndarray) -> np.ndarray:
+    whole, part = np.divmod(nanoseconds, 10**9)
+    return whole + part / 1e9
+
+
+def _may_be_days(values: np.ndarray) -> bool:
+    """Whether these look like a spreadsheet's dates from 2000 to 2050 more than like seconds."""
+    if values.min() < 36526 or values.max() > 54789 or len(values) < 2:
+        return False
+
+    def are_whole(numbers: np.ndarray) -> bool:
+        return bool((np.abs(numbers - np.rint(numbers)) < 0.01).all())
+
+    return np.ptp(values) < 5e-5 * len(values) or (are_whole(values * 86400) and not are_whole(values * 1e4))
 
 
 def _from_dates(dates: pd.Series, zoned: bool = False) -> Stamps:

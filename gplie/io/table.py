@@ -17,7 +17,7 @@ import pandas as pd
 Where = Callable[[int], str]
 
 NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_STAMP = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d")
+_STAMP = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d|(\d [A-Za-z]{3,9}|[A-Za-z]{3} \d\d?),? \d{4}\b")
 _MISSING = ("", "nan", "-nan", "na", "n/a", "#n/a", "null", "none")
 _COMMENT = re.compile(r"""^[ \t]*"?(#(?!N/A|[A-Z/0]+[!?])|%|//).*""", re.MULTILINE)
 _HEAD_LINES = 1000
@@ -97,11 +97,12 @@ class Table:
         head = text.split("\n", _HEAD_LINES)[:_HEAD_LINES]
         lines = {k: line for k, line in enumerate(head) if re.search(r"\d", line) and not is_comment(line)}
         sample = list(lines.values())[-_SAMPLE_LINES:]
-        separator = max(";\t,| ", key=lambda mark: sum(_score(cells_of(line, mark)) for line in sample))
+        separator = max(";\t,| ", key=lambda mark: _score([cells_of(line, mark) for line in sample]))
         rows = {k: cells_of(line, separator) for k, line in lines.items()}
         values = {k: sum(map(is_value, row)) for k, row in rows.items()}
         if not any(values.values()):
-            raise ValueError(f"{path}: no rows of numbers in its first {_HEAD_LINES} lines.")
+            limit = f" in its first {_HEAD_LINES} lines" * (len(head) == _HEAD_LINES)
+            raise ValueError(f"{path}: there are no rows of numbers{limit}.")
         most = max(values.values())
         start = typical = next(k for k in rows if 2 * values[k] > most)
         # Damaged or empty rows just above the first full one are rows too, not titles.
@@ -110,7 +111,7 @@ class Table:
             if is_comment(head[k]) or not any(cells):
                 continue
             mostly_values = 2 * values.get(k, 0) >= sum(map(bool, cells))
-            if not mostly_values or not (NUMBER.fullmatch(cells[0]) or len(cells) == len(rows[typical])):
+            if mostly_values + bool(NUMBER.fullmatch(cells[0])) + (len(cells) == len(rows[typical])) < 2:
                 break
             start = k
         numbers = "".join(c for k in rows if k >= start for c in rows[k] if NUMBER.fullmatch(c))
@@ -187,7 +188,8 @@ class Table:
         return most
 
 
-def _score(cells: list[str]) -> int:
-    """How well a separator splits a line. A date outweighs the numbers that blanks would cut it into."""
-    dates = sum(" " in cell and bool(re.search(r"\d:\d\d", cell)) for cell in cells) if len(cells) > 1 else 0
-    return sum(bool(NUMBER.fullmatch(cell)) for cell in cells) + 3 * dates
+def _score(rows: list[list[str]]) -> tuple[int, bool]:
+    """How well a separator splits lines. A date outweighs the numbers that blanks would cut it into."""
+    numbers = sum(bool(NUMBER.fullmatch(cell)) for row in rows for cell in row)
+    dates = sum(" " in cell and is_value(cell) for row in rows if len(row) > 1 for cell in row)
+    return numbers + 3 * dates, bool(rows) and len(rows[-1]) > 1

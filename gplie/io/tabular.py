@@ -124,6 +124,6 @@ def _stamps(
             ~(np.abs(whole) + part / 1e9 < 9e9) | (whole % 1 != 0), where, lambda k: "the time is not valid."
         )
         return Stamps.from_nanoseconds(whole.astype(np.int64) * 10**9 + part.astype(np.int64))
-    if "date" in time and ":" in str(column.iloc[0])[:3]:
+    if time.get("date", time["t"]) != time["t"] and ":" in str(column.iloc[0])[:3]:
         column = cells.iloc[:, time["date"]].astype(str).str.strip() + " " + column.str.strip()
     return parse_stamps(column, where, unit, hints.date_format, decimal)
