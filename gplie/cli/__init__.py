@@ -1,0 +1,5 @@
+"""The `gplie` command."""
+
+from .commands import app
+
+__all__ = ["app"]

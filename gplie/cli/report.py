@@ -1,0 +1,105 @@
+"""Says what was read, what was learned and what was written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..io import Trajectory
+from ..io.objects import tangent_names
+from ..io.tabular import TableSource
+from .batches import Batch
+from .outputs import Target, files_of
+from .shell import Report
+
+
+def describe(
+    tracks: Sequence[Trajectory],
+    batches: Sequence[Batch],
+    targets: Sequence[Target] = (),
+    written: Sequence[Sequence[Path]] = (),
+    pictures: Sequence[Path] = (),
+) -> Report:
+    """With no targets the models are the result, and the text has them in full."""
+    files = [_input(track) for track in tracks]
+    models = [_model(batch, tracks) for batch in batches]
+    for batch in batches:
+        noise = batch.model.likelihood.typical_covariance().detach().diagonal(0, -2, -1).sqrt()
+        noise = noise.expand(*batch.poses.shape[:-2], batch.group.dim)
+        for place, k in enumerate(batch.members):
+            # A skeleton's joints are summed up by their median.
+            own = batch.share(noise, place).reshape(-1, batch.group.dim).median(0).values
+            files[k]["noise_std"] |= zip(tangent_names(batch.group), own.tolist(), strict=True)
+    for file, track, target, paths in zip(files, tracks, targets, written, strict=False):
+        file |= {"outputs": list(map(str, paths)), "output_poses": len(target.stamps.seconds)}
+        same = (
+            track.source
+            and track.source.format == target.form
+            and track.source.has_times(target.stamps.seconds)
+        )
+        file["copied_columns" if same else "columns_left_out"] = file.pop("other_columns")
+    for file, picture in zip(files, pictures, strict=False):
+        file["plot"] = str(picture)
+    lines = [line for file in files for line in _lines(file)]
+    if not targets:
+        lines += [f"\n{', '.join(model['inputs'])}\n{model['summary']}" for model in models]
+    return Report({"files": files, "models": models}, "\n".join(lines))
+
+
+def _input(track: Trajectory) -> dict[str, Any]:
+    source, used, other = track.source, [], []
+    if isinstance(source, TableSource):
+        layout = source.layout
+        used = [source.name(k) for k in sorted(layout.pose)]
+        other = [source.name(k) for k in source.cells if k not in (*layout.pose, *layout.time.values())]
+        if layout.encoding.has_angles:
+            used[-1] += " (as degrees)" if layout.encoding.degrees else " (as radians)"
+    return {
+        "input": str(files_of(track)[0]),
+        "format": source and source.format,
+        "group": repr(track.group),
+        "poses": len(track.times),
+        "joints": list(track.names),
+        "missing": int(track.poses.isnan().any(-1).sum()),
+        "duration": float(track.times.max() - track.times.min()),
+        "pose_columns": used,
+        "other_columns": other,
+        "noise_std": {},
+    }
+
+
+def _model(batch: Batch, tracks: Sequence[Trajectory]) -> dict[str, Any]:
+    values = {}
+    for name, _ in batch.model.named_parameters():
+        owner, _, own = name.rpartition(".")
+        # GPyTorch keeps each hyperparameter as `raw_name`, behind the property `name`.
+        own = own.removeprefix("raw_")
+        values[f"{owner}.{own}".lstrip(".")] = getattr(batch.model.get_submodule(owner), own).tolist()
+    return {
+        "inputs": [str(files_of(tracks[k])[0]) for k in batch.members],
+        "prior_group": repr(batch.model.prior_group),
+        "hyperparameters": values,
+        "summary": str(batch.model.summary()),
+    }
+
+
+def _lines(file: dict[str, Any]) -> list[str]:
+    joints = f" of {len(file['joints'])} joints" * bool(file["joints"])
+    missing = f", {file['missing']:,} missing" * bool(file["missing"])
+    details = {
+        "pose": file["pose_columns"] if file["format"] == "csv" else [],
+        "noise": [f"{axis} {value:.2g}" for axis, value in file["noise_std"].items()],
+        "copied": file.get("copied_columns"),
+        "left out": file.get("columns_left_out"),
+        "wrote": [*file.get("outputs", ()), *filter(None, [file.get("plot")])],
+    }
+    return [
+        f"{file['input']}: {file['format'].upper()}, {file['poses']:,} poses{joints} in {file['group']} "
+        f"over {file['duration']:.6g} s{missing}",
+        *(f"  {label:<9}{_some(items)}" for label, items in details.items() if items),
+    ]
+
+
+def _some(items: Sequence[str], most: int = 12) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)

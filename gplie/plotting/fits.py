@@ -1,0 +1,61 @@
+"""A fitted model beside its data, on one page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+from scipy.stats import chi2
+
+from ..groups import Group
+from ..io.objects import as_array
+from .paths import path_space, plot_path
+from .series import plot_series
+
+_GRID_POINTS = 2000
+# The chance that a pose which follows the model is marked as an outlier.
+_OUTLIER_LEVEL = 1e-5
+
+
+def plot_fit(model: Any, times: Any, poses: Any, group: Group, truth: Any = None) -> dict[str, Any]:
+    """Draws a model of one series, with the `times` (N,) and `poses` (N, width) that it was fitted to.
+
+    Returns the axes: "series" as from `plot_series`, and "path" as from `plot_path` if the group has one.
+    """
+    if as_array(poses).ndim != 2:
+        raise ValueError("plot_fit takes one series of poses (N, width). For a batch, use plot_batch.")
+    return next(plot_batch(model, times, poses, group, truth))
+
+
+def plot_batch(
+    model: Any, times: Any, poses: Any, group: Group, truth: Any = None
+) -> Iterator[dict[str, Any]]:
+    """As `plot_fit`, with a figure for each member of a batch, drawn when the iterator reaches it."""
+    poses = as_array(poses)
+    times = np.broadcast_to(as_array(times), poses.shape[:-1])
+    first, last = np.nanmin(times, -1), np.nanmax(times, -1)
+    times = np.where(np.isnan(times), last[..., None], times)
+    # The data's own times resolve fast motion, and the even grid fills the gaps.
+    grid = np.sort(np.concatenate([times, np.linspace(first, last, _GRID_POINTS, axis=-1)], -1), -1)
+    curve, expected = model.predict(grid), model.predict(times, observation_noise=True)
+    residuals = as_array(group.difference(expected.mean, torch.tensor(poses).to(expected.mean)))[..., None]
+    distances = (residuals * np.linalg.solve(as_array(expected.covariance), residuals)).sum((-1, -2))
+    outliers = distances > chi2.isf(_OUTLIER_LEVEL, group.dim)
+    means, covariances, space = as_array(curve.mean), as_array(curve.covariance), path_space(group)
+    for k in np.ndindex(poses.shape[:-2]):
+        figure = plt.figure(figsize=(15 if space else 10, 2 + 1.3 * max(group.dim, 2)), layout="constrained")
+        panels: Any = figure.subfigures(1, 2, width_ratios=(3, 2)) if space else [figure]
+        series = panels[0].subplots(group.dim, sharex=True)
+        observed = (times[k], poses[k])
+        axes = {
+            "series": plot_series(
+                group, grid[k], means[k], covariances[k], observed, outliers[k], truth, series
+            )
+        }
+        if space:
+            ax = panels[1].add_subplot(projection="3d" if space.point_dim == 3 else None)
+            axes["path"] = plot_path(group, means[k], covariances[k], poses[k], ax=ax)
+        yield axes
