@@ -4,19 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import distributions, io, kernels, likelihoods, mlls, models, nn, settings  # noqa: F401
+    from . import distributions, fitting, io, kernels, likelihoods, mlls, models, nn, settings  # noqa: F401
     from .fitting import fit  # noqa: F401
     from .groups import S3, SE2, SE3, SO3, Circle, Euclidean, Group, Product, Torus  # noqa: F401
+    from .models import pad  # noqa: F401
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that the command line can print its help without importing torch.
-_MODULES = ("distributions", "io", "kernels", "likelihoods", "mlls", "models", "nn", "settings")
+_MODULES = ("distributions", "fitting", "io", "kernels", "likelihoods", "mlls", "models", "nn", "settings")
 _HOMES = {
     **dict.fromkeys(
         ("S3", "SE2", "SE3", "SO3", "Circle", "Euclidean", "Group", "Product", "Torus"), "groups"
     ),
     "fit": "fitting",
+    "pad": "models",
 }
 __all__ = [*_MODULES, *_HOMES]
 

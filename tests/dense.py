@@ -32,3 +32,21 @@ def chain_posterior(steps, sites):
         inverse @ residual,
         inverse,
     )
+
+
+def flat_offset_gp(covariance, observed, values, noise):
+    """A GP plus an unknown constant, seen at the first `observed` of its points.
+
+    Gives the evidence of the other values given the first, and the posterior mean and covariance of all points.
+    """
+    total = covariance[:observed, :observed] + noise * torch.eye(observed)
+    contrasts = torch.eye(observed)[1:] - torch.eye(observed)[:1]
+    differences = torch.distributions.MultivariateNormal(
+        torch.zeros(observed - 1), contrasts @ total @ contrasts.T, validate_args=False
+    )
+    inverse, cross = total.inverse(), covariance[:, :observed]
+    offset = inverse.sum(0) @ values / inverse.sum()
+    left_over = 1 - cross @ inverse.sum(1)
+    mean = offset + cross @ inverse @ (values - offset)
+    posterior = covariance - cross @ inverse @ cross.T + left_over.outer(left_over) / inverse.sum()
+    return differences.log_prob(contrasts @ values), mean, posterior

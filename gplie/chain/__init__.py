@@ -20,5 +20,6 @@ __all__ = [
     "Steps",
     "prefix_scan",
     "recur",
-    "sample_deviations", "spread",
+    "sample_deviations",
+    "spread",
 ]

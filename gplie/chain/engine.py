@@ -120,7 +120,7 @@ class _Terms(torch.autograd.Function):
 
 
 class _Smoother(torch.autograd.Function):
-    """A backward pass on the chain's own schedule. Its gradient, rarely needed, comes from the scan."""
+    """A backward pass on the chain's own schedule. Gradients that are rarely needed come from the scan."""
 
     @staticmethod
     def forward(ctx: Any, chain: Chain, name: str, *fields: Any) -> tuple[Tensor, ...]:
@@ -132,7 +132,13 @@ class _Smoother(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *to_results: Tensor) -> tuple[Tensor | None, ...]:
         chain, _ = ctx.chain, ctx.saved_tensors
-        wanted = ctx.needs_input_grad[2:]
+        wanted = list(ctx.needs_input_grad[2:])
+        if ctx.name == "means" and chain._schedule is sweep:
+            return (
+                None,
+                None,
+                *sweep.mean_gradients(chain._steps, chain._sites, chain._history, to_results[0], wanted),
+            )
         fields = [
             f.detach().requires_grad_() if want else f for f, want in zip(chain._fields, wanted, strict=True)
         ]

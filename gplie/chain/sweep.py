@@ -54,10 +54,27 @@ def gradients(
 ) -> list[Tensor | None]:
     """The gradient of weights · (Σ vᵀS⁻¹v, Σ log det S) to each wanted field of the steps, then the sites."""
     batch, length = sites.value.shape[:2]
-    results = [_zeros(*f.shape) if want else None for f, want in zip((*steps, *sites), wanted, strict=True)]
-    to_steps, to_sites = type(steps)(*results[:-3]), Sites(*results[-3:])
+    to_steps, to_sites = _gradient_buffers(steps, sites, wanted)
     launch(_adjoint, batch, length, steps, sites, history, weights[:, None, None], to_steps, to_sites, None)
-    return results
+    return [*to_steps, *to_sites]
+
+
+def mean_gradients(
+    steps: Steps, sites: Sites, history: Filtered, tilt: Tensor, wanted: list[bool]
+) -> list[Tensor | None]:
+    """The gradient of Σ tiltₖ · m̂ₖ to the same fields."""
+    batch, length, rows, _ = sites.value.shape
+    to_steps, to_sites = _gradient_buffers(steps, sites, wanted)
+    tilted = history._replace(
+        mean=allocate(batch, length, steps.size, 1), weighted=allocate(batch, length, rows, 1)
+    )
+    launch(_mean_adjoint, batch, length, steps, sites, history, tilt, tilted, to_steps, to_sites)
+    return [*to_steps, *to_sites]
+
+
+def _gradient_buffers(steps: Steps, sites: Sites, wanted: list[bool]) -> tuple[Steps, Sites]:
+    buffers = [_zeros(*f.shape) if want else None for f, want in zip((*steps, *sites), wanted, strict=True)]
+    return type(steps)(*buffers[:-3]), Sites(*buffers[-3:])
 
 
 def _zeros(*shape: int) -> Tensor:
@@ -172,3 +189,55 @@ def _adjoint(
         gradient[...], hessian[...] = transition.mT @ gradient, transition.mT @ hessian @ transition
     if to_steps is not None:
         reader.finish()
+
+
+def _mean_adjoint(
+    length: Scalar,
+    steps: Steps,
+    sites: Sites,
+    history: Filtered,
+    tilt: Any,
+    tilted: Filtered,
+    to_steps: Steps,
+    to_sites: Sites,
+) -> None:
+    """Σ tilt · m̂ is the log-likelihood's derivative as the density is tilted by exp(ε Σ tilt · s).
+
+    So its gradients are the derivatives of the log-likelihood's. They take one more smoothing of means, in
+    which the tilt is the only datum.
+    """
+    reader = steps.reader(length, to_steps)
+    mean = Matrix.zeros(steps.size, 1)
+    for k in loop(0, length):
+        site, step = _at(sites, k), _at(history, k)
+        mean[...] = reader.at(k)[0] @ mean
+        with when(_is_observed(site)):
+            innovation = formulas.observe(site, mean) * -1.0
+            tilted.weighted[k] = step.precision @ innovation
+            mean += step.gain.mT @ innovation
+        mean += step.covariance.mT @ tilt[k]
+        tilted.mean[k] = mean
+
+    def smoothed(k: Scalar) -> list[Matrix]:
+        return [part.mean[k] + history.covariance[k].mT @ g for part, g in zip(parts, later, strict=True)]
+
+    parts, later = (history, tilted), (Matrix.zeros(steps.size, 1), Matrix.zeros(steps.size, 1))
+    for k in loop(0, length, reverse=True):
+        site, states = _at(sites, k), smoothed(k)
+        later[1][...] = later[1] + tilt[k]
+        with when(_is_observed(site)):
+            absorbed = [
+                formulas.absorb_gradient(g, site, _at(p, k)) for p, g in zip(parts, later, strict=True)
+            ]
+            (residual, later[0][...]), (tilted_residual, later[1][...]) = absorbed
+            if to_sites.design is not None:
+                to_design = residual @ states[1].mT + tilted_residual @ states[0].mT
+                to_sites.design.add(k, to_design[..., :, : site.design.shape[1]])
+            accumulate(to_sites.value, k, tilted_residual * -1.0)
+            accumulate(to_sites.noise, k, symmetric(residual @ tilted_residual.mT))
+        transition, (gradient, tilted_gradient) = reader.at(k)[0], (g.clone() for g in later)
+        later[0][...], later[1][...] = transition.mT @ gradient, transition.mT @ tilted_gradient
+        states = smoothed(where(k > 0, k - 1, 0))
+        to_transition = (gradient @ states[1].mT + tilted_gradient @ states[0].mT) * where(k > 0, 1.0, 0.0)
+        reader.pull(k, to_transition, tilted_gradient, symmetric(gradient @ tilted_gradient.mT))
+    reader.finish()

@@ -30,7 +30,9 @@ def _result_shapes(formula: Callable[..., Any], shapes: tuple[torch.Size, ...]) 
     return [result.shape for result in formula(*(torch.ones(shape, device="cpu") for shape in shapes))]
 
 
-def _map_matrices(count: Scalar, formula: Any, matrices: tuple[Buffer, ...], results: tuple[Buffer, ...]) -> None:
+def _map_matrices(
+    count: Scalar, formula: Any, matrices: tuple[Buffer, ...], results: tuple[Buffer, ...]
+) -> None:
     for k in loop(0, count):
         for result, value in zip(results, formula(*(matrix[k] for matrix in matrices)), strict=True):
             result[k] = value

@@ -5,7 +5,7 @@ is a linear-Gaussian chain. Smoothing it moves the reference, and at the fixed p
 the Laplace evidence.
 """
 
-from .layout import Splits, lay_out
+from .layout import Splits, doubtful_gaps, lay_out
 from .linearise import Linearisation, Problem, Reference
 from .loop import ConvergenceError, converge
 from .observations import Observations, Sensor
@@ -25,5 +25,6 @@ __all__ = [
     "Solver",
     "Splits",
     "converge",
+    "doubtful_gaps",
     "lay_out",
 ]

@@ -35,7 +35,13 @@ class Forecast:
     """
 
     def __init__(
-        self, prior: Prior, pose: Tensor, state: Tensor, covariance: Tensor, typical_step: Tensor, horizon: Tensor
+        self,
+        prior: Prior,
+        pose: Tensor,
+        state: Tensor,
+        covariance: Tensor,
+        typical_step: Tensor,
+        horizon: Tensor,
     ) -> None:
         self.prior, self.group, self.covariance = prior, prior.group, covariance
         self.start = prior.local(state)
@@ -49,13 +55,18 @@ class Forecast:
         increments = increments + prior.mean_velocity[:, None] * self.steps[..., None]
         poses = self.group.develop(increments[:, 1:], pose)
         is_straight = self.steps > longest_bent[:, None]
-        self.segment = Segment(prior, times, poses, increments, local.mT.flatten(-2), is_straight, self._smooth)
+        self.segment = Segment(
+            prior, times, poses, increments, local.mT.flatten(-2), is_straight, self._smooth
+        )
 
     @cached_property
     def from_anchor(self) -> Tensor:
         """The matrices (P, K, n, n) that take the anchor's deviation to each knot's."""
         transition = self._chain[0]
-        return recur(transition, pad(eye(transition, transition.shape[-1])[None], (0, 0, 0, 0, 0, transition.shape[1] - 1)))
+        return recur(
+            transition,
+            pad(eye(transition, transition.shape[-1])[None], (0, 0, 0, 0, 0, transition.shape[1] - 1)),
+        )
 
     def correction(self, times: Tensor) -> Tensor:
         """The matrices M (P, Q, dim, dim) for which M Σ Mᵀ is the full model's spread, if Σ is the linear one."""
@@ -78,14 +89,18 @@ class Forecast:
             drift = self._ensemble[1][:, None] * (coarse - before(coarse))[..., None]
             noise = noise + pad(drift[..., None, None], (0, noise.shape[-1] - 1) * 2)
         root = square_root(noise)
-        shocks = root @ torch.randn(*root.shape[:-1], deviations.shape[-1], dtype=root.dtype, device=root.device)
+        shocks = root @ torch.randn(
+            *root.shape[:-1], deviations.shape[-1], dtype=root.dtype, device=root.device
+        )
         start = self.prior.local(deviations.mT).movedim(1, -1)
         sampled = _run_axes(transition, torch.cat([start[:, None], shocks[:, 1:]], 1))[..., 0, :].mT
         mean = self._mean_states(transition)[..., 0]
         mean = (mean + self.prior.mean_velocity[:, None] * merged[..., None]).unsqueeze(-2)
 
         def move(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
-            parts = (take(path, take(place, end)) - take(path, take(place, start)) for path in (mean, sampled))
+            parts = (
+                take(path, take(place, end)) - take(path, take(place, start)) for path in (mean, sampled)
+            )
             return _move(group, *parts, take(segment.is_straight, step)[..., None, None])
 
         knots = positions(segment.times)
@@ -104,7 +119,9 @@ class Forecast:
         """The first knots' spacing, and the longest step that one Exp can take."""
         if self.group.is_abelian:
             return typical_step, torch.full_like(typical_step, torch.inf)
-        ladder = typical_step[:, None] * torch.exp2(torch.arange(-12, 51, dtype=torch.float64, device=typical_step.device))
+        ladder = typical_step[:, None] * torch.exp2(
+            torch.arange(-12, 51, dtype=torch.float64, device=typical_step.device)
+        )
         transition, noise = self.prior.discretise(ladder)
         weights = pad(transition[..., 0, 1:], (1, 0))
         mean = (weights * self.start[:, None]).sum(-1) + self.prior.mean_velocity[:, None] * ladder[..., None]
@@ -140,7 +157,9 @@ class Forecast:
     @torch.no_grad()
     def _ensemble(self) -> tuple[Tensor, Tensor]:
         """The correction at each knot, and the rate (P, dim) of the drift that the fine steps showed."""
-        shares = torch.arange(len(self.steps), device=self.steps.device).split(_PARTICLES_AT_ONCE // _PARTICLES)
+        shares = torch.arange(len(self.steps), device=self.steps.device).split(
+            _PARTICLES_AT_ONCE // _PARTICLES
+        )
         corrections, rates = zip(*map(self._simulate, shares), strict=True)
         return torch.cat(corrections), torch.cat(rates)
 
@@ -154,7 +173,9 @@ class Forecast:
         generator = torch.Generator(rows.device).manual_seed(0)
 
         def white(*shape: int) -> Tensor:
-            half = torch.randn(*shape, _PARTICLES // 2, generator=generator, dtype=torch.float32, device=rows.device)
+            half = torch.randn(
+                *shape, _PARTICLES // 2, generator=generator, dtype=torch.float32, device=rows.device
+            )
             return torch.cat([half, -half], -1).double()
 
         start = square_root(self.covariance[rows]) @ white(dim * order)
@@ -169,7 +190,9 @@ class Forecast:
             linear = linear @ carries[rows, k].mT + deviation @ mixes[rows, k].mT
             if k > _FINE_STEPS:
                 deviation = deviation + (rate * self.steps[rows, k, None]).sqrt()[:, None] * white(dim).T
-            moved = group.compose(error, _move(group, mean, deviation, segment.is_straight[rows, k, None, None]))
+            moved = group.compose(
+                error, _move(group, mean, deviation, segment.is_straight[rows, k, None, None])
+            )
             error = group.between(group.exp(mean), moved)
             actual = torch.where(bends, group.log(error), linear)
             spreads = actual.mT @ actual / _PARTICLES, linear.mT @ linear / _PARTICLES
@@ -203,7 +226,9 @@ def _run_axes(transition: Tensor, shocks: Tensor) -> Tensor:
 def _unit_grid(group: Group, reach: float, like: Tensor) -> Tensor:
     """Knot times from 0 to past `reach`, in units of the first step."""
     if not reach < _FARTHEST:
-        raise ValueError(f"A time is more than {_FARTHEST:g} steps from the data. Check the units of the times.")
+        raise ValueError(
+            f"A time is more than {_FARTHEST:g} steps from the data. Check the units of the times."
+        )
     even, growth = (1, 4.0) if group.is_abelian else (_FINE_STEPS, _GROWTH)
     growing = math.log1p(max(reach - even, 0) * (growth - 1)) / math.log(growth)
     index = torch.arange(math.floor(min(reach, even) + growing) + 2, dtype=like.dtype, device=like.device)

@@ -11,7 +11,9 @@ def take(series: Tensor, index: Tensor) -> Tensor:
     if len(series) == 1:
         return series[0].index_select(0, index[0]).unsqueeze(0)
     offsets = series.shape[1] * torch.arange(len(series), device=index.device)
-    return series.flatten(0, 1).index_select(0, (index + offsets[:, None]).flatten()).unflatten(0, index.shape)
+    return (
+        series.flatten(0, 1).index_select(0, (index + offsets[:, None]).flatten()).unflatten(0, index.shape)
+    )
 
 
 def before(series: Tensor) -> Tensor:

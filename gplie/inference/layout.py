@@ -27,8 +27,6 @@ _MOST_ADDED_KNOTS = 2_000_000
 class Splits(Enum):
     """Where the angles start afresh."""
 
-    #: At every gap whose winding is in doubt. This needs no trust in the hyperparameters.
-    DOUBTFUL = auto()
     #: At gaps across which the prior loses track of the angle. Other steps keep their say in the evidence,
     #: or a prior that starts too rough would get no gradient.
     LOST_GAPS = auto()
@@ -37,26 +35,25 @@ class Splits(Enum):
 
 
 @torch.no_grad()
-def lay_out(prior: Prior, sensors: Sequence[Sensor], data: Observations, splits: Splits = Splits.LOST) -> Reference:
+def lay_out(
+    prior: Prior, sensors: Sequence[Sensor], data: Observations, splits: Splits = Splits.LOST
+) -> Reference:
     """Knots and a first reference. They depend on the data and the hyperparameters, and on nothing else."""
     group, knots, steps = prior.group, data.knots, data.knots.steps
     is_anchor = data.is_anchor | (knots.sensor < 0)
     at_rest = torch.zeros_like(data.moves)
     spread = angular_spread(prior, steps.amax(1, keepdim=True))
-    if spread.max() > _LONGEST_TURN:
-        spread = angular_spread(prior, steps)
+    if prior.intensity is not None or spread.max() > _LONGEST_TURN:
+        spread = angular_spread(prior, steps, prior.level(knots.middles))
     moves = turn(group, data.moves)
-    speed = moves / torch.maximum(steps, data.typical_step[:, None])
-    expected = torch.maximum(torch.maximum(before(speed), after(speed)) * steps, torch.maximum(moves, spread))
     is_gap = steps > _GAP * data.typical_step[:, None]
-    is_doubtful = is_gap & (expected > _LONGEST_TURN)
+    is_doubtful = doubtful_gaps(data) | (is_gap & (spread > _LONGEST_TURN))
     is_unknown = is_doubtful | (turn(group, prior.mean_velocity)[:, None] * steps > _LONGEST_TURN)
     is_unknown = is_unknown | (is_anchor & ~before(is_anchor))
     if not (is_unknown | ~is_anchor | (torch.maximum(moves, spread) > _LONGEST_TURN)).any():
         return Reference(knots, group.align_signs(data.guess), at_rest)
 
-    is_split = {Splits.DOUBTFUL: is_doubtful, Splits.LOST_GAPS: is_gap & (spread > math.pi)}
-    knots = knots._replace(is_split=is_split.get(splits, spread > math.pi).expand_as(is_gap))
+    knots = knots._replace(is_split=(spread > math.pi) & (is_gap | (splits is Splits.LOST)))
     # Sensors that need a good reference would mislead a pass that has none yet.
     helps = [i == data.guide or sensor.likelihood.observes_velocity for i, sensor in enumerate(sensors)]
     helps_at = torch.tensor([*helps, False], device=steps.device)
@@ -66,7 +63,9 @@ def lay_out(prior: Prior, sensors: Sequence[Sensor], data: Observations, splits:
         trusted = knots._replace(sensor=knots.sensor.masked_fill(~helps_at[knots.sensor], -1))
         problem = Problem.build(prior, sensors, trusted._replace(is_split=is_unknown | knots.is_split))
         poses = _fill(group, knots.times, knots.sensor == data.guide, guess, None)
-        states = Linearisation(problem, poses, poses.new_zeros(*poses.shape[:2], group.dim)).chain.means()[..., 0]
+        states = Linearisation(problem, poses, poses.new_zeros(*poses.shape[:2], group.dim)).chain.means()[
+            ..., 0
+        ]
         increments, turns = _implied_increments(prior, knots.steps, states)
         smoothed = group.retract(poses, states[..., : group.dim])
         seen = turn(group, group.difference(before(smoothed), smoothed))
@@ -85,9 +84,17 @@ def lay_out(prior: Prior, sensors: Sequence[Sensor], data: Observations, splits:
     return Reference(knots, group.align_signs(poses), velocities)
 
 
-def angular_spread(prior: Prior, steps: Tensor) -> Tensor:
+def doubtful_gaps(data: Observations) -> Tensor:
+    """The gaps (B, K) across which the first guess turns, or may turn, too far to be sure of the winding."""
+    steps, moves, typical = data.knots.steps, turn(data.group, data.moves), data.typical_step[:, None]
+    speed = moves / torch.maximum(steps, typical)
+    expected = torch.maximum(torch.maximum(before(speed), after(speed)) * steps, moves)
+    return (steps > _GAP * typical) & (expected > _LONGEST_TURN)
+
+
+def angular_spread(prior: Prior, steps: Tensor, level: Tensor | float = 1.0) -> Tensor:
     """The largest standard deviation (B, K) of an angle's increment over each step, given the state."""
-    variance = prior.discretise(steps)[1][..., 0, 0]
+    variance = prior.discretise(steps)[1][..., 0, 0] * level
     return (variance * variance.new_tensor(prior.group.angular)).amax(-1).sqrt()
 
 
@@ -99,7 +106,9 @@ def _implied_increments(prior: Prior, steps: Tensor, states: Tensor) -> tuple[Te
     forward = apply(transition, start)
     parity = states.new_tensor([role.parity for role in prior.space.roles])
     increments = forward[..., 0] + drift
-    turns = torch.maximum(turn(prior.group, increments), turn(prior.group, drift - apply(transition, end * parity)[..., 0]))
+    turns = torch.maximum(
+        turn(prior.group, increments), turn(prior.group, drift - apply(transition, end * parity)[..., 0])
+    )
     if prior.space.size > 1:
         surprise = solve(noise[..., 1:, 1:], (end - forward)[..., 1:, None])[0]
         increments = increments + (noise[..., :1, 1:] @ surprise)[..., 0, 0]
@@ -120,7 +129,9 @@ def _subdivide(knots: Knots, pieces: Tensor) -> tuple[Knots, Tensor]:
     remaining = take(ends, source) - index
     times = take(knots.times, source) - remaining.clamp(min=0) * take(knots.steps / pieces, source)
     sensor = take(knots.sensor, source).masked_fill(remaining != 0, -1)
-    return Knots(times, sensor, take(knots.row, source), take(knots.is_split, source) & (remaining == 0)), source
+    return Knots(
+        times, sensor, take(knots.row, source), take(knots.is_split, source) & (remaining == 0)
+    ), source
 
 
 def _fill(group: Group, times: Tensor, is_anchor: Tensor, guess: Tensor, increments: Tensor | None) -> Tensor:

@@ -16,9 +16,10 @@ from ..chain import Chain, CoupledSteps, Sites
 from ..compiled.algebra import block, eye, zeros
 from ..groups import Group
 from ..likelihoods import PoseLikelihood, Site
-from .indexing import apply, before
+from .indexing import apply, before, positions
 from .observations import Knots, Sensor
 from .prior import Prior, as_rows, propagators, turning
+from .relaxation import solve_fixed_point
 
 # A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
 # the reference, so it pulls nowhere, and its normaliser is given back to the evidence.
@@ -56,12 +57,21 @@ class Problem:
 
     @classmethod
     def build(cls, prior: Prior, sensors: Sequence[Sensor], knots: Knots) -> Problem:
+        if any(sensor.likelihood.observes_velocity for sensor in sensors) and prior.is_rough.any():
+            raise ValueError(
+                "A sensor of velocity needs a kernel whose paths have one: put the kernel inside an "
+                "IntegratedKernel, or use a Matérn order of 1.5 or more."
+            )
         is_loose = knots.is_split.unsqueeze(-1) & turning(prior.group, "dim", knots.times)
         is_loose[:, 0] = True
         width = _flat_variance(sensors, prior.mean_velocity)
-        transition, noise = (part.flatten(-2).contiguous() for part in prior.discretise(knots.steps))
-        transition, noise = transition.clone(), noise.clone()
+        discretised = prior.discretise(knots.steps)
+        transition, noise = (
+            part.flatten(-2).clone(memory_format=torch.contiguous_format) for part in discretised
+        )
         noise[:, 0] = prior.space.initial.flatten(-2)
+        if prior.intensity is not None:
+            noise = noise * prior.level(knots.middles).unsqueeze(-1)
         order = prior.space.size
         touches_increment = torch.arange(order**2, device=width.device).view(order, order)
         touches_increment = ((touches_increment < order) | (touches_increment % order == 0)).flatten()
@@ -77,6 +87,20 @@ class Problem:
         sensors = tuple(sensor.select(members) for sensor in self.sensors)
         tensors = (t[members] for t in (self.transition, self.noise, self.is_tied, self.normaliser))
         return Problem(self.prior.select(members), self.knots.select(members), sensors, *tensors)
+
+    @property
+    def has_moving_curvature(self) -> bool:
+        return any(sensor.likelihood.has_moving_curvature for sensor in self.sensors)
+
+    @cached_property
+    def last_real(self) -> Tensor:
+        """Each knot's own index (B, K), or for padding that of the last knot with a reading."""
+        index = positions(self.knots.times)
+        return torch.minimum(index, (index * (self.knots.sensor >= 0)).amax(1, keepdim=True))
+
+    @cached_property
+    def is_real(self) -> Tensor:
+        return self.last_real == positions(self.knots.times)
 
     @cached_property
     def drift(self) -> Tensor:
@@ -103,7 +127,37 @@ class Linearisation:
 
     def log_evidence(self) -> Tensor:
         """The Laplace approximation (B,), given a first pose. It holds where the reference is the mode."""
-        return self.chain.log_likelihood() + self.log_scale + self.problem.normaliser
+        if not self.problem.has_moving_curvature:
+            return self.chain.log_likelihood() + self.log_scale + self.problem.normaliser
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            evidence = self._follow_the_mode() + self.problem.normaliser
+        return evidence if keeps_graph else evidence.detach()
+
+    def _follow_the_mode(self) -> Tensor:
+        """The evidence, with a gradient that counts how the sites' curvature changes as the mode moves.
+
+        Sites taken at a shifted reference ξ give an evidence L(ξ) and a mode T(ξ), and the true mode has
+        ξ = T(ξ). With w = ∂L + ∂Tᵀ w, the sum L + w · T has the total derivative as its partial one.
+        """
+        group = self.problem.prior.group
+        shift = torch.zeros_like(self.velocities, requires_grad=True)
+        sites, log_scale = observe(self.problem, group.retract(self.poses, shift), self.velocities)
+        value = sites.value + sites.design[..., : group.dim] @ shift.unsqueeze(-1)
+        chain = Chain(self.steps, sites._replace(value=value))
+        evidence, mode = chain.log_likelihood() + log_scale, chain.means()[..., : group.dim, 0]
+
+        def pull(output: Tensor, weights: Tensor) -> Tensor:
+            return torch.autograd.grad(output, shift, weights, retain_graph=True)[0]
+
+        slope = pull(evidence, torch.ones_like(evidence))
+        weights = solve_fixed_point(lambda weights: pull(mode, weights), slope, deviations(chain, group.dim))
+        return evidence + (weights * mode).sum((1, 2))
+
+
+def deviations(chain: Chain, dim: int) -> Tensor:
+    """The filter's standard deviations (B, K, dim) of δ, as a scale for changes of the reference."""
+    return chain.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., :dim].abs().sqrt()
 
 
 def observe(problem: Problem, poses: Tensor, velocities: Tensor) -> tuple[Sites, Tensor]:
@@ -131,7 +185,9 @@ def _site(prior: Prior, sensor: Sensor, poses: Tensor, velocities: Tensor) -> Si
     likelihood, group = sensor.likelihood, sensor.likelihood.group
     if not likelihood.observes_velocity:
         site = likelihood.site(poses, None, sensor.values, *sensor.arguments)
-        return site if group == prior.group else site._replace(design=site.design @ group.from_decoupled(poses))
+        return (
+            site if group == prior.group else site._replace(design=site.design @ group.from_decoupled(poses))
+        )
     body, change = change_group(group, prior.group, poses, velocities)
     site = likelihood.site(poses, body, sensor.values, *sensor.arguments)
     on_pose, on_velocity = (site.design @ change).split(group.dim, -1)

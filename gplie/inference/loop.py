@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .linearise import Linearisation, Problem, Reference
+from .indexing import take
+from .linearise import Linearisation, Problem, Reference, deviations
 from .prior import turn
+from .relaxation import secant_length
 
 # Converged means that no pose would move by more than this many of its standard deviations.
 _TOLERANCE = 2e-5
@@ -42,7 +44,10 @@ def converge(problem: Problem, start: Reference, most_passes: int = _MOST_PASSES
     """
     poses, velocities = start.poses.clone(), start.velocities.clone()
     everyone = torch.arange(len(poses), device=poses.device)
-    progress, active = _Progress(everyone, start.poses, start.velocities, None, poses.new_ones(len(poses))), problem
+    progress, active = (
+        _Progress(everyone, start.poses, start.velocities, None, torch.ones_like(start.knots.times)),
+        problem,
+    )
     for _ in range(most_passes):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
@@ -51,7 +56,9 @@ def converge(problem: Problem, start: Reference, most_passes: int = _MOST_PASSES
             distance, moved = _step(linearisation, progress)
         distances = distance.cpu()
         if not distances.isfinite().all():
-            raise _failure(progress.members[~distance.isfinite()], len(poses), "met a value that is not finite")
+            raise _failure(
+                progress.members[~distance.isfinite()], len(poses), "met a value that is not finite"
+            )
         is_done = distances < 1
         if is_done.all() and active is problem:
             return linearisation
@@ -72,28 +79,26 @@ def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _P
     group = prior.group
     states = linearisation.chain.means().squeeze(-1)
     change = states[..., : group.dim]
-    variance = linearisation.chain.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., : group.dim]
     floor = _ROUNDING / _TOLERANCE * poses.abs().amax((1, 2), keepdim=True)
-    step = change / (variance.abs().sqrt() + floor)
-    length = _step_length(step, progress)
+    step = (
+        change
+        / (deviations(linearisation.chain, group.dim) + floor)
+        * linearisation.problem.is_real.unsqueeze(-1)
+    )
+    length = progress.length if progress.step is None else secant_length(progress.step, step, progress.length)
     if any(group.angular):
-        length = torch.minimum(length, _LONGEST_TURN / turn(group, change).amax(1))
-    moved = group.normalize(group.retract(poses, change * length[:, None, None]))
+        length = torch.minimum(length, _LONGEST_TURN / turn(group, change).amax(1, keepdim=True))
+    # Padding follows the last real knot, so that it changes nothing.
+    length = take(length, linearisation.problem.last_real)
+    moved = group.normalize(group.retract(poses, change * length.unsqueeze(-1)))
     distance, velocities = step.abs().amax((1, 2)) / _TOLERANCE, progress.velocities
     if any(sensor.likelihood.observes_velocity for sensor in linearisation.problem.sensors):
         velocities = prior.velocity(prior.local(states))
-        shift = (velocities - progress.velocities).abs().amax((1, 2)) / (velocities.abs().amax((1, 2)) + 1e-300)
+        shift = (velocities - progress.velocities).abs().amax((1, 2)) / (
+            velocities.abs().amax((1, 2)) + 1e-300
+        )
         distance = torch.maximum(distance, shift / (100 * _TOLERANCE))
     return distance, _Progress(progress.members, moved, velocities, step, length)
-
-
-def _step_length(step: Tensor, progress: _Progress) -> Tensor:
-    """The secant rule: shorter where successive steps swing back, longer where they creep on."""
-    if progress.step is None:
-        return progress.length
-    change = progress.step - step
-    ratio = (progress.step * change).sum((1, 2)) / change.square().sum((1, 2))
-    return torch.where(ratio > 0, progress.length * ratio, 1.0).clamp(0.05, 4.0)
 
 
 def _failure(members: Tensor, batch: int, what: str) -> ConvergenceError:

@@ -45,6 +45,10 @@ class Knots(NamedTuple):
         """The time since the previous knot."""
         return self.times - before(self.times)
 
+    @property
+    def middles(self) -> Tensor:
+        return (self.times + before(self.times)) / 2
+
     def select(self, members: Tensor) -> Knots:
         return Knots(*(field[members] for field in self))
 
@@ -86,12 +90,20 @@ class Observations:
         knots = Knots(stamps, owners.masked_fill(is_padding, -1), rows, torch.zeros_like(is_padding))
 
         whole = [i for i, sensor in enumerate(sensors) if isinstance(sensor.likelihood, PoseLikelihood)]
+        whole = [i for i in whole if (knots.sensor == i).any(1).all()]
         guide = whole[0] if whole and initial_path is None else 0
-        held = take(knots.row, nearest_marked(knots.sensor == guide)[0])
-        if initial_path is not None:
-            return cls(group, knots, guide, take(initial_path, held))
-        likelihood, values, _ = sensors[guide]
-        return cls(group, knots, guide, likelihood.initial_path(stamps, take(values.detach(), held)))
+        # The guide's own rows, in order and then repeating its last, and the latest of them at each knot.
+        is_anchor = knots.sensor == guide
+        latest = (is_anchor.cumsum(1) - 1).clamp(min=0)
+        own = torch.searchsorted(
+            is_anchor.cumsum(1), torch.minimum(positions(times[guide]), latest[:, -1:]) + 1
+        )
+        if initial_path is None:
+            likelihood, values, _ = sensors[guide]
+            path = likelihood.initial_path(take(stamps, own), take(values.detach(), take(rows, own)))
+        else:
+            path = take(initial_path, take(rows, own))
+        return cls(group, knots, guide, take(path, latest))
 
     @property
     def is_anchor(self) -> Tensor:
@@ -121,13 +133,17 @@ class Observations:
         is_anchor, times = self.is_anchor, self.knots.times
         elapsed = times - take(times, before(nearest_marked(is_anchor)[0]))
         shrink = (self.typical_step[:, None] / elapsed).clamp(max=1.0) * is_anchor
-        squares = (self.moves * shrink[..., None]).square().sum(1) / (is_anchor.sum(1, keepdim=True) - 1).clamp(min=1)
+        squares = (self.moves * shrink[..., None]).square().sum(1) / (
+            is_anchor.sum(1, keepdim=True) - 1
+        ).clamp(min=1)
         pooled = squares @ like_axes(self.group, squares)
         return torch.where(pooled > 0, pooled, 1.0)
 
 
 def like_axes(group: Group, like: Tensor) -> Tensor:
     """The matrix (dim, dim) that averages over the angular, or the linear, axes of each factor."""
-    kinds = like.new_tensor([2 * i + angular for i, part in enumerate(group.factors) for angular in part.angular])
+    kinds = like.new_tensor(
+        [2 * i + angular for i, part in enumerate(group.factors) for angular in part.angular]
+    )
     same = (kinds[:, None] == kinds).to(like.dtype)
     return same / same.sum(0)

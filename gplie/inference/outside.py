@@ -37,7 +37,10 @@ class Outside:
         left, right, knot_count = inside.left[where], inside.right[where], segment.times.shape[1]
         start, end = segment.times[members, left], segment.times[members, right]
         is_backward = torch.where(in_split, 2 * times > start + end, times < start)
-        anchor, other = torch.where(in_split & is_backward, right, left), torch.where(is_backward, left, right)
+        anchor, other = (
+            torch.where(in_split & is_backward, right, left),
+            torch.where(is_backward, left, right),
+        )
         self.elapsed = (times - segment.times[members, anchor]).abs()
         self.half = torch.where(in_split, (end - start) / 2, 1.0)
         self.sign = 1.0 - 2.0 * is_backward.unsqueeze(-1).to(times.dtype)
@@ -48,15 +51,23 @@ class Outside:
         keys, rows = torch.cat([own, torch.where(in_split, facing, own)]).unique(return_inverse=True)
         own_row, facing_row = rows.chunk(2)
         self.slots = _Slots(own_row, 1 + _rank_within(own_row))
-        self.middles = _Slots(own_row, torch.zeros_like(own_row)), _Slots(facing_row, torch.zeros_like(own_row))
-        table = times.new_zeros(len(keys), int(self.slots.column.max()) + 1).index_put(self.slots, self.elapsed)
+        self.middles = (
+            _Slots(own_row, torch.zeros_like(own_row)),
+            _Slots(facing_row, torch.zeros_like(own_row)),
+        )
+        table = times.new_zeros(len(keys), int(self.slots.column.max()) + 1).index_put(
+            self.slots, self.elapsed
+        )
         for middle in self.middles:
             table = table.index_put(middle, self.half.detach() * in_split)
         self.table = table
 
         self.members, self.anchors = keys // 2 // knot_count, keys // 2 % knot_count
-        prior, backward = inside.prior.select(self.members), (keys % 2 == 1).unsqueeze(-1)
-        parity = times.new_tensor([role.parity for role in prior.space.roles]).repeat_interleave(self.group.dim)
+        prior = inside.prior.select(self.members).held_at(segment.times[self.members, self.anchors])
+        backward = (keys % 2 == 1).unsqueeze(-1)
+        parity = times.new_tensor([role.parity for role in prior.space.roles]).repeat_interleave(
+            self.group.dim
+        )
         self.parity = torch.where(backward, parity, 1.0)
         self.forecast = Forecast(
             replace(prior, mean_velocity=torch.where(backward, -prior.mean_velocity, prior.mean_velocity)),
@@ -95,7 +106,9 @@ class Outside:
     def extend(self, at: Dependence, marginal: Tensor) -> tuple[Dependence, Tensor]:
         """Writes into the inside's dependence and covariance those of the times beyond the ends."""
         own, from_anchor = self.points.dependence, self.forecast.from_anchor
-        on_anchor = own.on_left @ take(from_anchor, own.left) + own.on_right @ take(from_anchor, self.points.right)
+        on_anchor = own.on_left @ take(from_anchor, own.left) + own.on_right @ take(
+            from_anchor, self.points.right
+        )
         beyond = ~self.in_split
         where, slots = tuple(i[beyond] for i in self.where), tuple(i[beyond] for i in self.slots)
         on_left = at.on_left.index_put(where, (on_anchor * self.parity[:, None, None])[slots])
@@ -118,7 +131,8 @@ class Outside:
         # The linear model's error builds up over the time that the pair spends beyond the data.
         corrections = self.forecast.correction(self.table.index_put(self.slots, lag))[self.slots]
         first, second = (
-            torch.where((i >= 0)[..., None, None], corrections[i], eye(cross, self.group.dim)) for i in (early, late)
+            torch.where((i >= 0)[..., None, None], corrections[i], eye(cross, self.group.dim))
+            for i in (early, late)
         )
         return cross, second @ carry @ first @ carry.inverse()
 

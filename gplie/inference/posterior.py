@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import block, eye, symmetric, zeros
+from ..compiled.algebra import square_root, symmetric, zeros
 from ..groups import Group
-from .indexing import apply, before, outer, take
+from .indexing import before, outer, take
 from .linearise import Linearisation
 from .outside import Outside
 from .prior import turning
@@ -33,7 +30,9 @@ class PathPosterior:
         poses = self.group.retract(linearisation.poses, states[..., : self.group.dim])
         increments = self.group.difference(before(poses), poses)
         times = problem.knots.times.contiguous()
-        self.segment = Segment(self.prior, times, poses, increments, states, self.is_split, linearisation.chain.covariances)
+        self.segment = Segment(
+            self.prior, times, poses, increments, states, self.is_split, linearisation.chain.covariances
+        )
 
     def at(self, times: Tensor) -> Query:
         return Query(self, times)
@@ -48,10 +47,16 @@ class PathPosterior:
             covariance = query.relative_covariance(carry)
         else:
             change = group.from_decoupled(late)
-            covariance = change @ query.relative_covariance(change.mT @ carry @ group.from_decoupled(early)) @ change.mT
+            covariance = (
+                change
+                @ query.relative_covariance(change.mT @ carry @ group.from_decoupled(early))
+                @ change.mT
+            )
         is_backward, flip = (start > end).unsqueeze(-1), group.adjoint(mean)
         covariance = torch.where(is_backward.unsqueeze(-1), flip @ covariance @ flip.mT, covariance)
-        return torch.where(is_backward, group.inverse(mean), mean), symmetric(covariance)
+        # Close times leave a difference of near equals, whose rounding must not turn negative.
+        root = square_root(symmetric(covariance) * (start != end)[..., None, None])
+        return torch.where(is_backward, group.inverse(mean), mean), root @ root.mT
 
 
 class Query:
@@ -64,7 +69,11 @@ class Query:
         self._inside = Points(posterior.segment, self._clamped)
         in_split = take(posterior.is_split, self._inside.right) & (self._inside.elapsed > 0)
         where = (in_split | (times != self._clamped)).nonzero(as_tuple=True)
-        self._outside = Outside(self._inside, times, posterior.typical_step, where, in_split[where]) if len(where[0]) else None
+        self._outside = (
+            Outside(self._inside, times, posterior.typical_step, where, in_split[where])
+            if len(where[0])
+            else None
+        )
 
     def pose(self) -> Tensor:
         return self._merge(self._in_pieces(Points.pose), Outside.pose, "width")
@@ -79,7 +88,9 @@ class Query:
         if outside is None:
             return inside
         replaced = outside.replaced("dim").repeat(1, 1 + with_velocity)
-        merged = outside.covariance(with_velocity) * outer(replaced) + inside[outside.where] * outer(~replaced)
+        merged = outside.covariance(with_velocity) * outer(replaced) + inside[outside.where] * outer(
+            ~replaced
+        )
         return inside.index_put(outside.where, merged)
 
     def sample(self, count: int) -> Tensor:
@@ -140,7 +151,9 @@ class Query:
         outside = self._outside
         if outside is None:
             return inside
-        return inside.index_put(outside.where, torch.where(outside.replaced(size), read(outside), inside[outside.where]))
+        return inside.index_put(
+            outside.where, torch.where(outside.replaced(size), read(outside), inside[outside.where])
+        )
 
 
 def _halves(at: Dependence) -> tuple[Dependence, Dependence]:

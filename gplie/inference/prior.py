@@ -13,6 +13,7 @@ from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate
 from ..statespace import StateSpace
+from .indexing import take
 from .observations import Observations
 
 # A free state starts with this many times the mean square that the data suggest for it.
@@ -30,6 +31,8 @@ class Prior:
     group: Group
     space: StateSpace
     mean_velocity: Tensor
+    #: Times (B, J) and the logarithms (B, J, 1 or dim) of a factor on the driving noise at them.
+    intensity: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def build(
@@ -53,11 +56,30 @@ class Prior:
         return cls(group, space, flat(mean_velocity, 0))
 
     def select(self, members: Tensor) -> Prior:
-        fields = {name: getattr(self.space, name)[members] for name in ("drift", "diffusion", "initial", "rate")}
-        return Prior(self.group, replace(self.space, **fields), self.mean_velocity[members])
+        fields = {
+            name: getattr(self.space, name)[members] for name in ("drift", "diffusion", "initial", "rate")
+        }
+        intensity = self.intensity and (self.intensity[0][members], self.intensity[1][members])
+        return Prior(self.group, replace(self.space, **fields), self.mean_velocity[members], intensity)
+
+    def level(self, times: Tensor) -> Tensor:
+        """The factor (B, K, 1 or dim) on the noise of the steps whose middles are at `times` (B, K)."""
+        if self.intensity is None:
+            return times.new_ones(1, 1, 1)
+        known, logs = self.intensity
+        right = torch.searchsorted(known, times.detach().contiguous()).clamp(max=known.shape[1] - 1)
+        left = (right - 1).clamp(min=0)
+        start, end = take(known, left), take(known, right)
+        fraction = ((times.detach() - start) / (end - start)).nan_to_num(0.0).clamp(0, 1)
+        return torch.lerp(take(logs, left), take(logs, right), fraction.unsqueeze(-1)).exp()
+
+    def held_at(self, times: Tensor) -> Prior:
+        """The prior whose noise keeps, for all time, the level that it has at `times` (B,)."""
+        diffusion = self.space.diffusion * self.level(times[:, None])[:, 0, :, None, None]
+        return Prior(self.group, replace(self.space, diffusion=diffusion), self.mean_velocity)
 
     def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """The local state's transition and noise (B, K, dim, m, m) over steps (B, K)."""
+        """The local state's transition and noise (B, K, dim, m, m) over steps (B, K), at a level of one."""
         transition, noise = self.space.discretise(steps.unsqueeze(1))
         return transition.transpose(1, 2), noise.transpose(1, 2)
 

@@ -25,9 +25,9 @@ class Dependence(NamedTuple):
     #: (…, 2 dim, n) each.
     on_left: Tensor
     on_right: Tensor
-    #: J at the time, and each axis's bridge covariance (…, dim, m, m) and I − G T, which `Segment.cross` needs.
+    #: J at the time, and the parts of the bridge that tie two times between the same knots.
     mix: Tensor
-    bridge: Tensor
+    first_noise: Tensor
     kept: Tensor
     times: Tensor
 
@@ -64,8 +64,10 @@ class Segment:
         result = self._carry_back(members, early.left + 1, late.left, through_right(early), at_left)
         same = (early.left == late.left).nonzero()[:, 0]
         if len(same):
-            between = self.prior.select(members[same]).discretise((late.times - early.times)[same, None])[0][:, 0]
-            bridges = (late.kept[same] @ between @ early.bridge[same])[..., 0, 0]
+            between = self.prior.select(members[same]).discretise((late.times - early.times)[same, None])[0][
+                :, 0
+            ]
+            bridges = (late.kept[same] @ between @ early.first_noise[same])[..., 0, 0]
             shared = (early.mix[same] * bridges[:, None]) @ late.mix[same].mT
             inside = (through_right(early) @ onward + early.on_left[:, :dim] @ own)[same] + shared
             result = result.index_put((same,), inside)
@@ -85,7 +87,9 @@ class Segment:
             levels.append(levels[-1][:, 0 : length - 1 : 2] @ levels[-1][:, 1::2])
         return levels
 
-    def _carry_back(self, members: Tensor, start: Tensor, stop: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    def _carry_back(
+        self, members: Tensor, start: Tensor, stop: Tensor, rows: Tensor, columns: Tensor
+    ) -> Tensor:
         """rows · (the gains from start up to stop) · columns, in O(log K)."""
         for level in self._gain_tree:
             top = level.shape[1] - 1
@@ -132,11 +136,17 @@ class Points:
         rows = 2 * dim if with_velocity else dim
         at = self.dependence
         readouts = self._readouts[..., : rows // dim, :]
-        own = readouts @ at.bridge @ readouts.mT
+        own = readouts @ self._bridge.covariance @ readouts.mT * self._level
         kinds = range(rows // dim)
         noise = block([[(at.mix * own[..., None, :, i, j]) @ at.mix.mT for j in kinds] for i in kinds])
-        knots = take(smoothed.gain, self.left), take(smoothed.residual, self.left), take(smoothed.covariance, self.right)
-        return map_matrices(_project, at.on_left[..., :rows, :], at.on_right[..., :rows, :], *knots)[0] + noise
+        knots = (
+            take(smoothed.gain, self.left),
+            take(smoothed.residual, self.left),
+            take(smoothed.covariance, self.right),
+        )
+        return (
+            map_matrices(_project, at.on_left[..., :rows, :], at.on_right[..., :rows, :], *knots)[0] + noise
+        )
 
     def deviations(self, knots: Tensor, first: int) -> Tensor:
         """Joint draws (B, M, dim, count) of δ at sorted times, given those of the knots from `first` on."""
@@ -148,8 +158,10 @@ class Points:
         # Each bridge is drawn given the one at the time before, if that is between the same knots.
         follows = self.left == before(self.left)
         follows[:, 0] = False
-        bridge = _bridge(self.prior, torch.where(follows, self.times - before(self.times), self.elapsed), self.remaining)
-        root = square_root(bridge.covariance)
+        bridge = _bridge(
+            self.prior, torch.where(follows, self.times - before(self.times), self.elapsed), self.remaining
+        )
+        root = square_root(bridge.covariance * self._level)
         white = torch.randn(*root.shape[:-1], knots.shape[-1], dtype=root.dtype, device=root.device)
         carry = bridge.kept @ bridge.first * follows[..., None, None, None]
         wiggle = recur(carry.transpose(1, 2), (root @ white).transpose(1, 2)).transpose(1, 2)[..., 0, :]
@@ -170,19 +182,28 @@ class Points:
         unmix = group.inverse_right_jacobian(whole * ~is_straight.unsqueeze(-1))
         carry, mix = propagators(group, self.increment, is_straight)
         weights = (self._readouts @ part for part in (bridge.kept @ bridge.first, bridge.gain))
-        from_left, from_right = ((mix.unsqueeze(-3) @ as_rows(w.transpose(-2, -3))).flatten(-3, -2) for w in weights)
+        from_left, from_right = (
+            (mix.unsqueeze(-3) @ as_rows(w.transpose(-2, -3))).flatten(-3, -2) for w in weights
+        )
         # The step's own increment deviates by J⁻¹ (δ_right − Ad δ_left).
         on_right_pose = from_right[..., :dim] @ unmix
         on_left_pose = torch.nn.functional.pad(carry, (0, 0, 0, dim)) - on_right_pose @ whole_carry
         on_left = torch.cat([on_left_pose, from_left[..., dim:]], -1)
         on_right = torch.cat([on_right_pose, from_right[..., dim:]], -1)
-        return Dependence(self.left, on_left, on_right, mix, bridge.covariance, bridge.kept, self.times)
+        return Dependence(
+            self.left, on_left, on_right, mix, bridge.first_noise * self._level, bridge.kept, self.times
+        )
 
     @cached_property
     def _readouts(self) -> Tensor:
         """The rows (B, 1, dim, 2, m) that read the increment and the velocity from a local state."""
         drift = self.prior.space.drift[:, None, :, :1]
         return block([[eye(drift, drift.shape[-1])[:1]], [drift]])
+
+    @cached_property
+    def _level(self) -> Tensor:
+        """The factor on the noise between the two knots. The bridge's mean does not depend on it."""
+        return self.prior.level(self.times + (self.remaining - self.elapsed) / 2)[..., None, None]
 
     @cached_property
     def _bridge(self) -> _Bridge:
@@ -196,7 +217,9 @@ class Points:
     def _surprise(self) -> Tensor:
         """The right knot's local state, less its forecast from the left knot."""
         drift = self.prior.mean_velocity[:, None] * (self.elapsed + self.remaining)[..., None]
-        end = self.prior.local(take(self.segment.states, self.right), take(self.segment.increments, self.right) - drift)
+        end = self.prior.local(
+            take(self.segment.states, self.right), take(self.segment.increments, self.right) - drift
+        )
         return end - apply(self._bridge.second, self._forecast)
 
     @cached_property
@@ -208,6 +231,7 @@ class _Bridge(NamedTuple):
     """A local state y between two others: y = kept · first · y_left + gain · y_right + N(0, covariance)."""
 
     first: Tensor
+    first_noise: Tensor
     second: Tensor
     gain: Tensor
     covariance: Tensor
@@ -217,14 +241,21 @@ class _Bridge(NamedTuple):
 
 def _bridge(prior: Prior, elapsed: Tensor, remaining: Tensor) -> _Bridge:
     (first, first_noise), (second, second_noise) = prior.discretise(elapsed), prior.discretise(remaining)
-    return _Bridge(first, second, *map_matrices(_condition, first_noise, second, second_noise))
+    return _Bridge(first, first_noise, second, *map_matrices(_condition, first_noise, second, second_noise))
 
 
 def _condition(first_noise: Tensor, second: Tensor, second_noise: Tensor) -> tuple[Tensor, ...]:
     gain, covariance = reverse(first_noise, second, second_noise)
-    return gain, covariance, eye(gain, gain.shape[-1]) - gain @ second, second @ first_noise @ second.mT + second_noise
+    return (
+        gain,
+        covariance,
+        eye(gain, gain.shape[-1]) - gain @ second,
+        second @ first_noise @ second.mT + second_noise,
+    )
 
 
-def _project(on_left: Tensor, on_right: Tensor, gain: Tensor, residual: Tensor, covariance: Tensor) -> tuple[Tensor]:
+def _project(
+    on_left: Tensor, on_right: Tensor, gain: Tensor, residual: Tensor, covariance: Tensor
+) -> tuple[Tensor]:
     through_right = on_left @ gain + on_right
     return (symmetric(through_right @ covariance @ through_right.mT + on_left @ residual @ on_left.mT),)

@@ -21,7 +21,9 @@ _NEGLIGIBLE_TURN = 0.05
 class Solver:
     """Starts each solve from the last one's path and knots, so that an optimiser sees a smooth evidence."""
 
-    def __init__(self, data: Observations, splits: Splits = Splits.LOST_GAPS, hold_knots: bool = False) -> None:
+    def __init__(
+        self, data: Observations, splits: Splits = Splits.LOST_GAPS, hold_knots: bool = False
+    ) -> None:
         self.data, self.splits, self.hold_knots = data, splits, hold_knots
         self.reference: Reference | None = None
         self._reach: Tensor | None = None

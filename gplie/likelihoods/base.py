@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..compiled.algebra import solve
 from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate
@@ -32,6 +34,13 @@ class Site(NamedTuple):
     noise: Tensor
     #: (...)
     log_scale: Tensor
+
+    @classmethod
+    def matching(cls, design: Tensor, value: Tensor, noise: Tensor, log_density: Tensor) -> Site:
+        """The site whose value at δ = 0 is `log_density`."""
+        weighted, pivots = solve(noise, value.unsqueeze(-1))
+        terms = value * weighted.squeeze(-1) + (math.tau * pivots.squeeze(-1)).log()
+        return cls(design, value, noise, log_density + terms.sum(-1) / 2)
 
 
 class LieLikelihood(gpytorch.likelihoods.Likelihood):
@@ -72,7 +81,7 @@ class LieLikelihood(gpytorch.likelihoods.Likelihood):
 
 
 class PoseLikelihood(LieLikelihood):
-    """A sensor of whole poses: y = g Exp(ε)."""
+    """A sensor of whole poses: y = g Exp(ε). Its first site argument is the covariance of ε, or its like."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(group, getattr(group, "width", 0))

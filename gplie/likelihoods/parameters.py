@@ -1,4 +1,4 @@
-"""Positive parameters in GPyTorch's manner, without its boilerplate."""
+"""Parameters in GPyTorch's manner, without its boilerplate."""
 
 from __future__ import annotations
 
@@ -50,3 +50,18 @@ def _read(name: str, module: gpytorch.Module) -> Tensor:
 
 def _write(name: str, module: gpytorch.Module, value: Tensor) -> None:
     setattr(module, name, value)
+
+
+def register_constant(
+    module: torch.nn.Module, name: str, value: Any, size: int, batch: tuple[int, ...] = ()
+) -> None:
+    """A vector (..., size) that is fixed, unless it is a `Parameter`. None is zero, and True a learned zero."""
+    if value is None or isinstance(value, bool):
+        value = torch.nn.Parameter(torch.zeros(*batch, size)) if value else torch.zeros(size)
+    value = value if isinstance(value, Tensor) else torch.as_tensor(value, dtype=torch.float64)
+    if value.shape[-1:] != (size,) or not value.isfinite().all():
+        raise ValueError(f"{name} must be finite, of shape (..., {size}); got shape {tuple(value.shape)}.")
+    if isinstance(value, torch.nn.Parameter):
+        module.register_parameter(name, value)
+    else:
+        module.register_buffer(name, value.detach().double().clone())

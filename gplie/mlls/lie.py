@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..likelihoods import LieLikelihood
 from ..models import LieGP
+from ..models.hyperparameters import series_shape
 from ..models.lie_gp import PriorAt
 
 
@@ -32,10 +33,5 @@ def log_prior(model: gpytorch.Module, like: Tensor) -> Tensor:
     total = like.new_zeros(())
     for _, module, prior, closure, _ in model.named_priors():
         density = prior.log_prob(closure(module))
-        # The last batch axis of a kernel or a likelihood runs over the tangent axes, which a series shares.
-        if isinstance(module, gpytorch.kernels.Kernel):
-            series_axes = max(len(module.batch_shape) - 1, 0)
-        else:
-            series_axes = len(getattr(module, "batch_shape", ())) if module is not model else 0
-        total = total + density.reshape(*density.shape[:series_axes], -1).sum(-1)
+        total = total + density.reshape(*density.shape[: len(series_shape(module))], -1).sum(-1)
     return total

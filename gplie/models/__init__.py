@@ -1,7 +1,8 @@
 """The GPyTorch face of the Lie model."""
 
 from .batching import pad
+from .intensity import Intensity
 from .lie_gp import LieGP
 from .posterior import LiePosterior
 
-__all__ = ["LieGP", "LiePosterior", "pad"]
+__all__ = ["Intensity", "LieGP", "LiePosterior", "pad"]

@@ -24,7 +24,12 @@ def pad(times: Sequence[Any], poses: Sequence[Any]) -> tuple[Any, Tensor]:
     stamps = [t if isinstance(t, Tensor) else np.asarray(t) for t in times]
     clips = [as_tensor(clip, "Each clip") for clip in poses]
     for index, (stamp, clip) in enumerate(zip(stamps, clips, strict=True)):
-        if stamp.ndim != 1 or not len(stamp) or clip.shape[:1] != stamp.shape or clip.shape[1:] != clips[0].shape[1:]:
+        if (
+            stamp.ndim != 1
+            or not len(stamp)
+            or clip.shape[:1] != stamp.shape
+            or clip.shape[1:] != clips[0].shape[1:]
+        ):
             raise ValueError(
                 f"Clip {index} has times of shape {tuple(stamp.shape)} and poses of shape {tuple(clip.shape)}. "
                 "Each clip needs N > 0 times and N poses as wide as the first clip's."

@@ -33,7 +33,9 @@ def read_stamps(times: Any, unit: str | None) -> tuple[Tensor, int]:
             array, unit = array.astype(f"{array.dtype.kind}8[ns]").view(np.int64), "ns"
         if array.dtype.kind not in "iuf":
             raise ValueError(f"times must be numbers or dates, got {array.dtype}.")
-        times = torch.as_tensor(np.array(array, dtype=None if array.dtype.kind == "f" else np.int64), device="cpu")
+        times = torch.as_tensor(
+            np.array(array, dtype=None if array.dtype.kind == "f" else np.int64), device="cpu"
+        )
     if unit is None and (times.abs() > _LATEST_SECOND).any() and times.isfinite().all():
         raise ValueError(
             f"times reach {times.abs().max():.3g}, too much for seconds. If they are nanoseconds, microseconds "
@@ -68,7 +70,12 @@ def rounding(times: Any, unit: str | None) -> float:
     stamps, ticks = read_stamps(times, unit)
     if not stamps.is_floating_point() or not stamps.numel():
         return 0.0
-    return float(stamps.detach().nan_to_num(0.0, 0.0, 0.0).abs().max()) * torch.finfo(stamps.dtype).eps / ticks / 2
+    return (
+        float(stamps.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
+        * torch.finfo(stamps.dtype).eps
+        / ticks
+        / 2
+    )
 
 
 def require_precision(times: Any, unit: str | None, step: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -11,12 +12,25 @@ from torch import Tensor
 from .. import kernels
 from ..distributions import WrappedNormal
 from ..groups import Group
-from ..inference import Linearisation, Observations, PathPosterior, Prior, Problem, Reference, Sensor, Solver, Splits
+from ..inference import (
+    Linearisation,
+    Observations,
+    PathPosterior,
+    Prior,
+    Problem,
+    Reference,
+    Sensor,
+    Solver,
+    Splits,
+)
 from ..likelihoods import LieLikelihood, PoseLikelihood
 from ..likelihoods.base import clean_poses
+from ..likelihoods.parameters import register_constant
 from .clock import Clock, require_precision
+from .intensity import Intensity
 from .posterior import Arrangement, LiePosterior
 from .series import Series, as_tensor, broadcast
+from .summary import Summary
 
 _LARGEST_COMPARED_TENSOR = 4096
 # A far forecast needs its time only to this part of the way there.
@@ -68,12 +82,15 @@ class LieGP(gpytorch.models.GP):
         self.covar_module = kernels.convert(covar_module)
         self.prior_group = prior_group or self.group
         if self.prior_group.factors not in (self.group.factors, self.group.decoupled.factors):
-            raise ValueError(f"prior_group must be {self.group} or {self.group.decoupled}, got {prior_group}.")
+            raise ValueError(
+                f"prior_group must be {self.group} or {self.group.decoupled}, got {prior_group}."
+            )
         if self.prior_group.factors == self.group.factors:
             self.prior_group = self.group
         self.other_likelihoods = torch.nn.ModuleList()
+        self.intensity: Intensity | None = None
         poses = as_tensor(poses, "poses")
-        self._set_mean_velocity(mean_velocity, poses)
+        register_constant(self, "mean_velocity", mean_velocity, self.group.dim)
         self.register_buffer("_like", poses.new_zeros(0).detach(), persistent=False)
         self._clock = Clock.starting_at(times, time_unit)
         self._series: list[Series] = []
@@ -83,10 +100,14 @@ class LieGP(gpytorch.models.GP):
 
     def set_train_data(self, times: Any, poses: Any, initial_path: Any = None) -> None:
         """Replaces the first sensor's observations, and keeps the hyperparameters."""
-        series = Series.read(times, as_tensor(poses, "poses").detach().to(self._like.device), self.likelihood, self._clock)
+        series = Series.read(
+            times, as_tensor(poses, "poses").detach().to(self._like.device), self.likelihood, self._clock
+        )
         is_empty = series.values.isnan().any(-1).all(-1)
         if is_empty.any():
-            which = f" in series {', '.join(map(str, is_empty.nonzero()[0].tolist()))}" if is_empty.ndim else ""
+            which = (
+                f" in series {', '.join(map(str, is_empty.nonzero()[0].tolist()))}" if is_empty.ndim else ""
+            )
             raise ValueError(f"There is no valid pose{which}: at least one row must be free of NaN.")
         if initial_path is not None:
             initial_path = self._read_initial_path(initial_path, series)
@@ -147,7 +168,9 @@ class LieGP(gpytorch.models.GP):
         """
         series = self._series
         if poses is not None:
-            given = Series.read(times, as_tensor(poses, "poses").to(self._like.device), self.likelihood, self._clock)
+            given = Series.read(
+                times, as_tensor(poses, "poses").to(self._like.device), self.likelihood, self._clock
+            )
             series = [given, *series[1:]]
         batch, prior, sensors, data = self._assemble(series)
         if data is not self._data:
@@ -157,11 +180,21 @@ class LieGP(gpytorch.models.GP):
         evidence = solver.solve(prior, sensors).log_evidence()
         return evidence.view(batch).to(self._like.dtype), data.count.view(batch)
 
+    def assemble(self) -> tuple[Prior, list[Sensor], Observations]:
+        """The model as `gplie.inference` takes it: plain float64 tensors with one batch axis."""
+        return self._assemble(self._series)[1:]
+
+    def summary(self) -> Summary:
+        """The prior and its hyperparameters. Print it to read it."""
+        return Summary.of(self)
+
     def _posterior(self, times: Any, observation_noise: bool) -> LiePosterior:
         noise = None
         if observation_noise:
             if not isinstance(self.likelihood, PoseLikelihood):
-                raise ValueError(f"observation_noise needs a sensor of poses, not {type(self.likelihood).__name__}.")
+                raise ValueError(
+                    f"observation_noise needs a sensor of poses, not {type(self.likelihood).__name__}."
+                )
             noise = self.likelihood.typical_covariance()
         path, batch = self._path()
         seconds = torch.atleast_1d(self._read_query(times, path))
@@ -175,7 +208,11 @@ class LieGP(gpytorch.models.GP):
             raise ValueError("The times asked for must be finite, and one is NaN or infinite.")
         if seconds.numel():
             farthest = (seconds.detach() - path.segment.times[0, 0]).abs().max()
-            require_precision(times, self._clock.unit, max(float(path.typical_step.min()), _FORECAST_PRECISION * float(farthest)))
+            require_precision(
+                times,
+                self._clock.unit,
+                max(float(path.typical_step.min()), _FORECAST_PRECISION * float(farthest)),
+            )
         return seconds
 
     def _path(self) -> tuple[PathPosterior, torch.Size]:
@@ -185,7 +222,9 @@ class LieGP(gpytorch.models.GP):
             with torch.inference_mode(False), torch.no_grad():
                 _, prior, sensors, data = self._assemble(self._series)
                 solution = Solver(data, Splits.LOST).solve(prior, sensors)
-                self._solved = _Solved(fingerprint, solution.reference, PathPosterior(solution, data.typical_step))
+                self._solved = _Solved(
+                    fingerprint, solution.reference, PathPosterior(solution, data.typical_step)
+                )
         if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters())):
             return self._solved.posterior, self._batch
         batch, prior, sensors, data = self._assemble(self._series)
@@ -194,12 +233,15 @@ class LieGP(gpytorch.models.GP):
         return PathPosterior(solution, data.typical_step), batch
 
     def _assemble(self, series: list[Series]) -> tuple[torch.Size, Prior, list[Sensor], Observations]:
-        """The model as plain float64 tensors with one batch axis."""
         space, arguments = self.covar_module.state_space(), self._site_arguments()
         batch = self._batch_shape(series, space, arguments)
         flat = [part.flat(batch) for part in series]
         sensors = [
-            Sensor(likelihood, part.values, tuple(a.double().expand(*batch, -1, -1, -1).reshape(-1, *a.shape[-3:]) for a in own))
+            Sensor(
+                likelihood,
+                part.values,
+                tuple(a.double().expand(*batch, -1, -1, -1).reshape(-1, *a.shape[-3:]) for a in own),
+            )
             for likelihood, part, own in zip(self._likelihoods, flat, arguments, strict=True)
         ]
         is_own = series[0] is self._series[0] or series[0].matches(self._series[0])
@@ -209,13 +251,20 @@ class LieGP(gpytorch.models.GP):
             if guess is not None:
                 guess = guess.expand(*batch, -1, -1).reshape(-1, *guess.shape[-2:])
             with torch.no_grad():
-                data = Observations.merge(self.prior_group, [part.times.detach() for part in flat], sensors, guess)
+                data = Observations.merge(
+                    self.prior_group, [part.times.detach() for part in flat], sensors, guess
+                )
             if is_own:
                 self._clear_cache()
                 self._data, self._batch = data, batch
-        return batch, Prior.build(self.prior_group, space, self.mean_velocity.double(), batch, data), sensors, data
+        prior = Prior.build(self.prior_group, space, self.mean_velocity.double(), batch, data)
+        if self.intensity is not None:
+            prior = replace(prior, intensity=self.intensity.flat(batch))
+        return batch, prior, sensors, data
 
-    def _batch_shape(self, series: list[Series], space: Any, arguments: list[tuple[Tensor, ...]]) -> torch.Size:
+    def _batch_shape(
+        self, series: list[Series], space: Any, arguments: list[tuple[Tensor, ...]]
+    ) -> torch.Size:
         axes = space.batch_shape
         if axes and axes[-1] not in (1, self.group.dim):
             raise ValueError(
@@ -229,7 +278,9 @@ class LieGP(gpytorch.models.GP):
             for place, argument in enumerate(own):
                 if argument.shape[-3] not in (1, length):
                     name = type(self._likelihoods[index]).__name__
-                    raise ValueError(f"{name} has values for {argument.shape[-3]} rows, and there are {length} times.")
+                    raise ValueError(
+                        f"{name} has values for {argument.shape[-3]} rows, and there are {length} times."
+                    )
                 shapes[f"likelihood{suffix}" + "'" * place] = argument.shape[:-3]
         return broadcast(**shapes)
 
@@ -240,23 +291,16 @@ class LieGP(gpytorch.models.GP):
     def _site_arguments(self) -> list[tuple[Tensor, ...]]:
         return [likelihood.site_arguments() for likelihood in self._likelihoods]
 
-    def _set_mean_velocity(self, value: Any, like: Tensor) -> None:
-        if value is None or isinstance(value, bool):
-            nothing = like.new_zeros(self.group.dim)
-            value = torch.nn.Parameter(nothing) if value else nothing
-        value = as_tensor(value, "mean_velocity")
-        if value.shape[-1:] != (self.group.dim,) or not value.isfinite().all():
-            raise ValueError(f"mean_velocity must be finite, of shape (..., {self.group.dim}); got {tuple(value.shape)}.")
-        if isinstance(value, torch.nn.Parameter):
-            self.register_parameter("mean_velocity", value)
-        else:
-            self.register_buffer("mean_velocity", value.detach().clone())
-
     def _read_initial_path(self, path: Any, series: Series) -> Tensor:
         path = as_tensor(path, "initial_path").detach().to(series.values)
         expected = (series.times.shape[-1], self.group.width)
-        if path.shape[-2:] != expected or not (path.isfinite() | series.values.isnan().any(-1, keepdim=True)).all():
-            raise ValueError(f"initial_path must be finite, of shape (..., {expected[0]}, {expected[1]}); got {tuple(path.shape)}.")
+        if (
+            path.shape[-2:] != expected
+            or not (path.isfinite() | series.values.isnan().any(-1, keepdim=True)).all()
+        ):
+            raise ValueError(
+                f"initial_path must be finite, of shape (..., {expected[0]}, {expected[1]}); got {tuple(path.shape)}."
+            )
         return clean_poses(self.group, path).clone()
 
     def _clear_cache(self) -> None:

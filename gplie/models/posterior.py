@@ -13,7 +13,7 @@ from ..compiled.algebra import square_root
 from ..distributions import WrappedNormal
 from ..groups import Group
 from ..inference import PathPosterior
-from ..inference.indexing import apply, outer
+from ..inference.indexing import apply
 from ..inference.linearise import change_group
 from .series import as_tensor, broadcast
 
@@ -29,7 +29,11 @@ class Arrangement:
         self._rows = batch.numel()
 
     def flatten(self, times: Tensor) -> Tensor:
-        return times.expand(self.shape).permute(self._order).reshape(self._rows, self.shape.numel() // self._rows)
+        return (
+            times.expand(self.shape)
+            .permute(self._order)
+            .reshape(self._rows, self.shape.numel() // self._rows)
+        )
 
     def restore(self, result: Tensor) -> Tensor:
         arranged = result.reshape(*(self.shape[axis] for axis in self._order), *result.shape[2:])
@@ -66,7 +70,9 @@ class LiePosterior:
         self._keeps_graph = torch.is_grad_enabled()
         self._arrangement = Arrangement(batch, times.shape)
         self._times = self._arrangement.flatten(times)
-        self._noise = None if noise is None else noise.double().expand(*batch, -1, -1).reshape(-1, 1, *noise.shape[-2:])
+        self._noise = (
+            None if noise is None else noise.double().expand(*batch, -1, -1).reshape(-1, 1, *noise.shape[-2:])
+        )
 
     @cached_property
     @_as_when_asked
@@ -123,7 +129,11 @@ class LiePosterior:
         if poses.ndim == 1 and self.group.width == 1:
             poses = poses.unsqueeze(-1)
         restore = self._arrangement.restore
-        return WrappedNormal(self.group, restore(self._pose), restore(self._covariance)).log_prob(poses).to(self._dtype)
+        return (
+            WrappedNormal(self.group, restore(self._pose), restore(self._covariance))
+            .log_prob(poses)
+            .to(self._dtype)
+        )
 
     @cached_property
     def _query(self) -> Any:

@@ -21,9 +21,13 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
-            values = torch.as_tensor(np.array(array, np.float32 if array.dtype == np.float32 else float), device="cpu")
+            values = torch.as_tensor(
+                np.array(array, np.float32 if array.dtype == np.float32 else float), device="cpu"
+            )
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{name} must be a rectangular array of numbers (gplie.pad batches clips).") from error
+            raise ValueError(
+                f"{name} must be a rectangular array of numbers (gplie.pad batches clips)."
+            ) from error
     return values if values.is_floating_point() else values.double()
 
 
@@ -58,7 +62,9 @@ class Series(NamedTuple):
         if seconds.shape[-2:] == (length, 1) and length != 1:
             seconds = seconds.squeeze(-1)
         if seconds.shape[-1:] != (length,):
-            raise ValueError(f"times must have shape (..., {length}) like the observations, got {tuple(seconds.shape)}.")
+            raise ValueError(
+                f"times must have shape (..., {length}) like the observations, got {tuple(seconds.shape)}."
+            )
         batch = broadcast(times=seconds.shape[:-1], poses=values.shape[:-2])
         seconds, values = seconds.expand(*batch, -1), values.expand(*batch, -1, -1)
         refuse_rows(values.isinf().any(-1), "has an infinite value. Mark a missing observation with NaN")
@@ -66,7 +72,9 @@ class Series(NamedTuple):
         refuse_rows(is_present & ~seconds.isfinite(), "has a time that is not finite (NaN or infinite)")
         if is_present.any():
             known = seconds.detach()
-            span = known.masked_fill(~is_present, -torch.inf).amax(-1) - known.masked_fill(~is_present, torch.inf).amin(-1)
+            span = known.masked_fill(~is_present, -torch.inf).amax(-1) - known.masked_fill(
+                ~is_present, torch.inf
+            ).amin(-1)
             steps = (span / (is_present.sum(-1) - 1))[span > 0]
             require_precision(times, clock.unit, float(steps.min()) if len(steps) else _ASSUMED_STEP)
         return cls(seconds.clone(), likelihood.clean(values).clone())
@@ -74,7 +82,9 @@ class Series(NamedTuple):
     def matches(self, other: Series) -> bool:
         """Whether the two hold the same numbers, NaN included."""
         pairs = zip(self, other, strict=True)
-        return all(a.shape == b.shape and torch.equal(a.view(torch.int64), b.view(torch.int64)) for a, b in pairs)
+        return all(
+            a.shape == b.shape and torch.equal(a.view(torch.int64), b.view(torch.int64)) for a, b in pairs
+        )
 
     def flat(self, batch: torch.Size) -> Series:
         length, width = self.values.shape[-2:]

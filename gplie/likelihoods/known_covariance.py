@@ -1,0 +1,74 @@
+"""Poses that each come with their own covariance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..densities.checks import require_covariance
+from ..groups import SE2, SE3, SO3, Group
+from .base import PoseLikelihood, Site, refuse_rows
+
+# Where each group's tangent axes are among ROS's x, y, z, roll, pitch, yaw.
+_ROS_AXES: dict[Group, list[int]] = {SE3(): [0, 1, 2, 3, 4, 5], SO3(): [3, 4, 5], SE2(): [0, 1, 5]}
+
+
+class KnownCovarianceLikelihood(PoseLikelihood):
+    """yₖ = g Exp(ε), with ε ~ N(0, covarianceₖ) in the body frame.
+
+    `covariance` is (..., N, dim, dim), or (dim, dim) for every pose. That of a missing pose may be NaN.
+    """
+
+    has_moving_curvature = False
+
+    def __init__(self, group: Group, covariance: Any) -> None:
+        super().__init__(group)
+        covariance = _matrices(covariance, group.dim)
+        covariance = covariance if covariance.ndim > 2 else covariance.unsqueeze(0)
+        require_covariance("covariance", covariance[~covariance.isnan().any((-2, -1))], definite=True)
+        self.register_buffer("covariance", covariance.clone())
+
+    @classmethod
+    def from_ros(cls, group: Group, poses: Any, covariance: Any) -> KnownCovarianceLikelihood:
+        """From `geometry_msgs/PoseWithCovariance`: 36 numbers or 6×6 for each pose, about the world's axes."""
+        if group not in _ROS_AXES:
+            raise ValueError(f"ROS covariances are for SE3, SO3 or SE2, not {group}.")
+        covariance = torch.as_tensor(covariance, dtype=torch.float64)
+        covariance = _matrices(
+            covariance.unflatten(-1, (6, 6)) if covariance.shape[-1] == 36 else covariance, 6
+        )
+        poses, axes = torch.as_tensor(poses).to(covariance), _ROS_AXES[group]
+        to_body = group.from_decoupled(poses) @ group.decoupled.adjoint(group.decoupled.inverse(poses))
+        return cls(group, to_body @ covariance[..., axes, :][..., axes] @ to_body.mT)
+
+    @classmethod
+    def from_gtsam(cls, group: Group, covariance: Any) -> KnownCovarianceLikelihood:
+        """From GTSAM's marginals. They are in the body frame too, but `Pose3` puts rotation first."""
+        covariance = _matrices(covariance, group.dim)
+        return cls(group, covariance.roll((3, 3), (-2, -1)) if group == SE3() else covariance)
+
+    def typical_covariance(self) -> Tensor:
+        return self.covariance.nanmean(-3)
+
+    def site_arguments(self) -> tuple[Tensor, ...]:
+        return (self.covariance,)
+
+    def clean(self, observed: Tensor) -> Tensor:
+        if self.covariance.shape[-3] == observed.shape[-2]:
+            is_unknown = self.covariance.isnan().any((-2, -1)).to(observed.device)
+            refuse_rows(is_unknown & ~observed.isnan().any(-1), "has a pose, but its covariance is NaN")
+        return super().clean(observed)
+
+    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
+        return self.gaussian_site(pose, observed, arguments[0])
+
+
+def _matrices(covariance: Any, size: int) -> Tensor:
+    covariance = torch.as_tensor(covariance, dtype=torch.float64)
+    if covariance.shape[-2:] != (size, size):
+        raise ValueError(
+            f"covariance must have shape (..., N, {size}, {size}), got {tuple(covariance.shape)}."
+        )
+    return covariance
