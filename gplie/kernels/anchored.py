@@ -25,11 +25,20 @@ class AnchoredKernel(StateSpaceKernel):
         super().__init__(**kwargs)
         self.origin = float(origin)
         self.initial_variance = None if initial_variance is None else float(initial_variance)
-        self._device = torch.get_default_device()
+        self._device, self._dtype = torch.get_default_device(), torch.get_default_dtype()
+
+    @property
+    def device(self) -> torch.device:
+        return super().device or self._device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype if next(self.parameters(), None) is None else super().dtype
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Self:
-        # Follows the module from device to device, which has no parameter of its own to tell.
-        self._device = fn(torch.zeros(0, device=self._device)).device
+        # The module has no parameter of its own to tell where it has been moved.
+        moved = fn(torch.zeros(0, device=self._device, dtype=self._dtype))
+        self._device, self._dtype = moved.device, moved.dtype
         return super()._apply(fn, *args, **kwargs)
 
     def __getitem__(self, index: Any) -> Self:

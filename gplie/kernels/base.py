@@ -18,7 +18,7 @@ from ..operators.inputs import broadcast, check_precision, require_finite
 from ..statespace import Arma, StateSpace
 
 #: How far a kernel that is a series may be from its formula, at unit variance, by default.
-SERIES_TOLERANCE = 1e-6
+SERIES_TOLERANCE = 1e-8
 
 
 class StateSpaceKernel(gpytorch.kernels.Kernel):

@@ -9,19 +9,27 @@ from torch import Tensor
 from ..statespace import StateSpace, matern
 from .base import StateSpaceKernel
 
+# Beyond this, the derivatives that make up the state are too nearly dependent for float64.
+_HIGHEST_ORDER = 20.5
+
 
 class MaternKernel(StateSpaceKernel):
-    """GPyTorch's Matérn kernel, for any half-integer `nu`. Its paths have nu − ½ derivatives."""
+    """GPyTorch's Matérn kernel, for a half-integer `nu`. Its paths have nu − ½ derivatives."""
 
     has_lengthscale = True
 
     def __init__(self, nu: float = 2.5, **kwargs: Any) -> None:
-        if not (nu > 0 and nu % 1 == 0.5):
-            raise ValueError(
-                f"Only a half-integer order has a state-space form: use nu=0.5, 1.5, 2.5, …, not {nu}."
-            )
         super().__init__(**kwargs)
         self.nu = nu
+        self._count_states()
 
     def state_space(self, start: Tensor | None = None) -> StateSpace:
-        return matern(round(self.nu + 0.5), self.lengthscale[..., 0, 0].double())
+        return matern(self._count_states(), self.lengthscale[..., 0, 0].double())
+
+    def _count_states(self) -> int:
+        if not (0 < self.nu <= _HIGHEST_ORDER and self.nu % 1 == 0.5):
+            raise ValueError(
+                "Only a half-integer order has a state-space form: use nu=0.5, 1.5, 2.5, …, "
+                f"{_HIGHEST_ORDER}, or an RBFKernel for smoother paths, not nu={self.nu}."
+            )
+        return round(self.nu + 0.5)

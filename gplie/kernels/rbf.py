@@ -11,7 +11,7 @@ from .base import SERIES_TOLERANCE, StateSpaceKernel, check_tolerance
 
 
 class RBFKernel(StateSpaceKernel):
-    """k(τ) = exp(−τ² / 2ℓ²), to within `tolerance` at every lag. The default takes 14 states."""
+    """k(τ) = exp(−τ² / 2ℓ²), to within `tolerance` at every lag. The default takes 20 states."""
 
     has_lengthscale = True
     tolerance = SERIES_TOLERANCE

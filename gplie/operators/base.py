@@ -14,9 +14,11 @@ from linear_operator.utils.errors import NotPSDError
 from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor
 
-from ..chain import Chain, Sites, Steps, recur
-from ..compiled.algebra import square_root, symmetric
+from ..chain import Chain, Steps, recur
+from ..compiled.algebra import symmetric
+from ..statespace import noise_root
 from .inputs import broadcast, flat_positions, invert, join_times, take_rows
+from .observations import require_definite, scalar_sites
 from .ranges import Step, compose_ranges
 from .structured import StructuredOperator
 
@@ -109,9 +111,8 @@ class MarkovOperator(StructuredOperator):
         if not self.shape[-1]:
             return self.rows.new_zeros(num_samples, *self.shape[:-1])
         (transition, noise), order = self._dense_steps(self.times)
-        shape, options = self.shape[:-1], {"dtype": noise.dtype, "device": noise.device}
-        white = torch.randn(*shape, noise.shape[-1], num_samples, **options)
-        draws = take_rows(self._read(recur(transition, square_root(noise) @ white)), invert(order))
+        white = noise.new_empty(*self.shape[:-1], noise.shape[-1], num_samples).normal_()
+        draws = take_rows(self._read(recur(transition, noise_root(noise) @ white)), invert(order))
         if self.noise is not None:
             draws = draws + self.noise[..., None].sqrt() * torch.randn_like(draws)
         return draws.movedim(-1, 0).to(self.dtype).contiguous()
@@ -239,22 +240,3 @@ class MarkovOperator(StructuredOperator):
         if right.shape[-1] > 1:
             values = values.movedim(-1, 0)[..., None].contiguous()
         return Chain(steps, scalar_sites(self.space.readout, values, self.noise, order)), order
-
-
-def scalar_sites(readout: Tensor, values: Tensor, noise: Tensor | None, order: Tensor | None) -> Sites:
-    """Sites for values (..., N, 1) in the chain's order, and noise (..., N or 1) that is not yet in it."""
-    noise = values.new_zeros(1, 1) if noise is None else noise.unsqueeze(-1)
-    if noise.shape[-2] > 1:
-        noise = take_rows(noise, order)
-    # The chain is fastest when told that the process is its first state.
-    is_first = readout.ndim == 1 and readout.tolist() == [1.0] + [0.0] * (len(readout) - 1)
-    design = None if is_first and not readout.requires_grad else readout[..., None, None, :]
-    return Sites(design, values.double().unsqueeze(-1), noise.double().unsqueeze(-1))
-
-
-def require_definite(log_determinant: Tensor) -> None:
-    if not math.isfinite(sum(log_determinant.flatten().tolist())):
-        raise NotPSDError(
-            "The covariance is singular or not finite. Either a hyperparameter or noise is NaN, infinite or "
-            "negative, or there is no noise and some values fix others."
-        )

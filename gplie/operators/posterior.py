@@ -10,8 +10,9 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from ..chain import Chain, DenseSteps, Steps
-from .base import MarkovOperator, require_definite, scalar_sites
+from .base import MarkovOperator
 from .inputs import flat_positions, invert, join_times, sort_times, take_rows
+from .observations import require_definite, scalar_sites
 from .prior import steps_from
 from .ranges import compose_ranges
 

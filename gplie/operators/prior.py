@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from gpytorch.lazy import LazyEvaluatedKernelTensor
@@ -61,7 +62,13 @@ class PriorOperator(MarkovOperator):
 
 def steps_from(space: StateSpace, start: float | None, times: Tensor) -> Steps:
     """The chain through sorted times, for a state that has its initial covariance at `start`."""
-    return (space if start is None else space.advanced(times[..., 0] - start)).steps(times)
+    if start is not None:
+        space = space.advanced(times[..., 0] - start)
+    # To write out its steps, the chain needs the first one to have all the batch axes.
+    batch = broadcast(
+        times.shape[:-1], *(m.shape[:-2] for m in (space.drift, space.diffusion, space.initial))
+    )
+    return (replace(space, initial=space.initial.expand(*batch, -1, -1)) if batch else space).steps(times)
 
 
 def _interchangeable(first: Tensor, second: Tensor) -> bool:

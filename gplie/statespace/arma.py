@@ -6,6 +6,8 @@ digit. So both conversions filter the state instead, whose A and Q are accurate 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,9 +15,16 @@ from torch import Tensor
 
 from ..compiled.algebra import block, eye, square_root, symmetric
 from .model import StateSpace
+from .roots import noise_root
 
 # A history of 2⁶⁴ samples. Each doubling squares what is left of the first state's influence.
 _MOST_DOUBLINGS = 64
+_ROUNDING = 1e-15
+_TOLERANCE = 1e-6
+_TOO_SMOOTH = (
+    "These coefficients cannot be found to six digits in float64: the kernel is too smooth for so short a "
+    "step. Use a longer dt, a lower order, or a kernel with fewer states."
+)
 
 
 class Arma(NamedTuple):
@@ -31,7 +40,40 @@ class Arma(NamedTuple):
 
 def to_arma(space: StateSpace, dt: Tensor | float) -> Arma:
     """The exact, invertible ARMA(m, m − 1) of a process with m states."""
-    transition, noise = _step(space, dt)
+    return _converted(_exact_recursion, space, dt)
+
+
+def to_ar(space: StateSpace, dt: Tensor | float, order: int) -> Arma:
+    """The Yule-Walker solution for a stationary process: the best forecast from `order` earlier samples."""
+    if not isinstance(order, int) or order < 0:
+        raise ValueError(f"order must be a whole number, zero or more, got {order!r}.")
+    return _converted(partial(_best_forecast, order), space, dt)
+
+
+def _converted(
+    convert: Callable[[StateSpace, Tensor, Tensor], Arma], space: StateSpace, dt: Tensor | float
+) -> Arma:
+    """`convert(space, A, Q)`, if it comes out the same when A and Q are rounded differently."""
+    step = torch.as_tensor(dt, dtype=torch.float64, device=space.drift.device)
+    if not ((step > 0) & step.isfinite()).all():
+        raise ValueError(f"dt must be positive and finite, got {dt}.")
+    transition, noise = (part.squeeze(-3) for part in space.discretise(step[..., None]))
+    result = convert(space, transition, noise)
+    with torch.no_grad():
+        nudge = 1.0 + _ROUNDING * eye(noise, space.size)
+        other = convert(space, transition * nudge, noise * nudge)
+        first, second = (
+            torch.cat([r.ar, r.ma, torch.ones_like(r.variance)[..., None]], -1) for r in (result, other)
+        )
+        agree = (first - second).abs().amax(-1) <= _TOLERANCE * first.abs().amax(-1)
+        if noise.any():
+            agree &= (result.variance - other.variance).abs() <= _TOLERANCE * result.variance
+    if not agree.all():
+        raise ValueError(_TOO_SMOOTH)
+    return result
+
+
+def _exact_recursion(space: StateSpace, transition: Tensor, noise: Tensor) -> Arma:
     scale = noise.detach().diagonal(dim1=-2, dim2=-1).sqrt()[..., None]
     if not (scale > 0).all():
         raise ValueError(
@@ -46,15 +88,15 @@ def to_arma(space: StateSpace, dt: Tensor | float) -> Arma:
     variance = readout @ cross
     closed = transition - cross / variance @ (readout @ transition)
     # The closed loop's eigenvalues are the roots of the moving average, and one zero.
+    if not (
+        closed.isfinite().all() and (torch.linalg.eigvals(closed.detach()).abs() <= 1 + _TOLERANCE).all()
+    ):
+        raise ValueError(_TOO_SMOOTH)
     return Arma(-_characteristic(transition), _characteristic(closed)[..., :-1], variance[..., 0, 0])
 
 
-def to_ar(space: StateSpace, dt: Tensor | float, order: int) -> Arma:
-    """The Yule-Walker solution for a stationary process: the best forecast from `order` earlier samples."""
-    if not isinstance(order, int) or order < 0:
-        raise ValueError(f"order must be a whole number, zero or more, got {order!r}.")
-    transition, noise = _step(space, dt)
-    readout, fresh = space.readout[..., None, :], square_root(noise)
+def _best_forecast(order: int, space: StateSpace, transition: Tensor, noise: Tensor) -> Arma:
+    readout, fresh = space.readout[..., None, :], noise_root(noise)
     # With no noise, as many samples as there are states fix the process. More would add only rounding error.
     used = order if noise.any() else min(order, space.size)
     # The state is `weights` times the samples so far, newest first, plus `root` times white noise.
@@ -62,22 +104,22 @@ def to_ar(space: StateSpace, dt: Tensor | float, order: int) -> Arma:
     weights = root[..., :0]
     for _ in range(used):
         seen = readout @ root
-        variance = seen @ seen.mT
-        gain = root @ seen.mT / torch.where(variance > 0, variance, 1.0)
+        gain = _project(root, seen)
         weights = transition @ block([[gain, weights - gain @ (readout @ weights)]])
-        root = block([[transition @ (root - gain @ seen), fresh]])
+        # A reflection gathers what the sample reveals into one column. Dropping it leaves no rounding error.
+        length = seen.norm(dim=-1, keepdim=True).copysign(seen[..., :1])
+        mirror = torch.cat([seen[..., :1] + length, seen[..., 1:]], -1)
+        root = block([[transition @ (root - 2.0 * _project(root, mirror) @ mirror)[..., 1:], fresh]])
     variance = (readout @ root).square().sum((-2, -1))
     ar = torch.nn.functional.pad((readout @ weights).squeeze(-2), (0, order - used))
     batch = torch.broadcast_shapes(transition.shape[:-2], variance.shape)
     return Arma(ar.expand(*batch, order), ar.new_zeros(*batch, 0), variance.expand(batch))
 
 
-def _step(space: StateSpace, dt: Tensor | float) -> tuple[Tensor, Tensor]:
-    step = torch.as_tensor(dt, dtype=torch.float64, device=space.drift.device)
-    if not ((step > 0) & step.isfinite()).all():
-        raise ValueError(f"dt must be positive and finite, got {dt}.")
-    transition, noise = space.discretise(step[..., None])
-    return transition.squeeze(-3), noise.squeeze(-3)
+def _project(rows: Tensor, direction: Tensor) -> Tensor:
+    """How much of the row `direction` each row holds."""
+    size = direction @ direction.mT
+    return rows @ direction.mT / torch.where(size > 0, size, 1.0)
 
 
 def _steady_prediction(transition: Tensor, noise: Tensor, readout: Tensor) -> Tensor:
@@ -89,7 +131,7 @@ def _steady_prediction(transition: Tensor, noise: Tensor, readout: Tensor) -> Te
     carry = transition - cross / variance @ seen
     left, information = noise - cross / variance @ cross.mT, seen.mT / variance @ seen
     for _ in range(_MOST_DOUBLINGS):
-        discount = torch.linalg.inv(eye(left, left.shape[-1]) + left @ information)
+        discount = torch.linalg.inv_ex(eye(left, left.shape[-1]) + left @ information)[0]
         left, information, carry = (
             left + symmetric(carry @ discount @ left @ carry.mT),
             information + symmetric(carry.mT @ information @ discount @ carry),
@@ -97,10 +139,7 @@ def _steady_prediction(transition: Tensor, noise: Tensor, readout: Tensor) -> Te
         )
         if (carry.abs() < 1e-12).all():
             return transition @ left @ transition.mT + noise
-    raise ValueError(
-        "The moving average cannot be found in float64: the kernel is too smooth for so short a step. "
-        "Use a longer dt, or a kernel with fewer states."
-    )
+    raise ValueError(_TOO_SMOOTH)
 
 
 def _characteristic(matrix: Tensor) -> Tensor:

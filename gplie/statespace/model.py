@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import block, eye, zeros
+from ..compiled.algebra import block, eye, symmetric, zeros
 from .discretise import discretise
 from .steps import SdeSteps
 
 #: A step costs the cube of the number of states, and keeps its square in memory.
-MOST_STATES = 64
+MOST_STATES = 128
 _SIMPLIFY = "Use fewer terms, a MaternKernel in place of an RBFKernel, or a larger tolerance= for a series."
 
 
@@ -81,7 +81,7 @@ class StateSpace:
 
     def advanced(self, elapsed: Tensor) -> StateSpace:
         """The same process, started `elapsed` (...) later."""
-        return replace(self, initial=self.covariance_after(elapsed[..., None]).squeeze(-3))
+        return replace(self, initial=symmetric(self.covariance_after(elapsed[..., None]).squeeze(-3)))
 
     def scaled(self, variance: Tensor) -> StateSpace:
         factor = variance[..., None, None]

@@ -13,7 +13,7 @@ from .model import MOST_STATES, Role, StateSpace
 
 _PAIR = (Role(1), Role(-1))
 # Each number of states is compiled once, so a lengthscale that is being fitted should meet few of them.
-_HARMONICS = (2, 4, 6, 8, 11, 15, 22, (MOST_STATES - 1) // 2)
+_HARMONICS = (2, 4, 6, 8, 11, 15, 20, 31, 42, (MOST_STATES - 1) // 2)
 
 
 def oscillator(frequency: Tensor, damping: Tensor) -> StateSpace:

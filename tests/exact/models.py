@@ -62,10 +62,11 @@ def assert_same(ours, stock, compute, leaves=(), value=1e-8, gradient=1e-6):
         expected = compute(stock)
     assert_close(actual, expected, rtol=value, atol=value)
     weights = torch.randn_like(expected)
-    both = [
-        torch.autograd.grad(result, [*model.parameters(), *leaves], weights, materialize_grads=True)
-        for result, model in ((actual, ours), (expected, stock))
-    ]
+    with cholesky():
+        both = [
+            torch.autograd.grad(result, [*model.parameters(), *leaves], weights, materialize_grads=True)
+            for result, model in ((actual, ours), (expected, stock))
+        ]
     assert_close(*both, rtol=gradient, atol=gradient)
 
 

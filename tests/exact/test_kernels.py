@@ -58,7 +58,7 @@ def check_against(ours, reference, tolerance=1e-8):
 def test_equals_gpytorch(name):
     x, y = data(25)
     models = twins(lambda k: GP(x.requires_grad_(), y, (EXACT | SERIES)[name](k)))
-    check_against(*models, tolerance=1e-8 if name in EXACT else 3e-6)
+    check_against(*models, tolerance=1e-8 if name in EXACT else 1e-7)
 
 
 def damped(kernel, s, t):
@@ -201,7 +201,7 @@ def short_periodic():
         ),
         (lambda: matern(kernels)(torch.tensor([0.0, math.nan, 1.0])).to_dense(), "must be finite"),
         (lambda: matern(kernels)(torch.tensor([0.0, 1.0, math.inf])).logdet(), "must be finite"),
-        (lambda: (kernels.RBFKernel() * kernels.PeriodicKernel()).state_space(), "limit is 64"),
+        (lambda: (kernels.RBFKernel() * kernels.PeriodicKernel()).state_space(), "limit is 128"),
         (lambda: short_periodic().state_space(), "lengthscale_constraint"),
         (
             lambda: (kernels.BrownianKernel() * matern(kernels)).state_space(),
