@@ -81,6 +81,12 @@ def test_stamps_and_other_columns_come_back_as_written(rewrite):
     assert rewrite(text) == text.splitlines()
 
 
+def test_a_table_with_blanks_becomes_a_csv_with_all_its_columns(tmp_path):
+    (tmp_path / "in.txt").write_text("time heading[deg] note\n0.50 0 a,b\n")
+    write_trajectory(tmp_path / "out.csv", read_trajectory(tmp_path / "in.txt"))
+    assert (tmp_path / "out.csv").read_text() == 't,yaw,note\n0.50,0,"a,b"\n'
+
+
 def test_nanoseconds_stay_exact_in_every_unit(rewrite):
     text = "1403715524907143169,1,2,3,0.8,0,0.6,0\n1403715525907143169,1,2,3,0.8,0,0.6,0\n"
     assert rewrite(text) == text.splitlines()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from scipy.integrate import solve_ivp
@@ -13,7 +15,7 @@ from scipy.stats import chi2
 import gplie
 
 from ..io.objects import as_array
-from ..plotting import plot_fit
+from ..plotting import plot_path, plot_series
 from .batches import find_device
 from .outputs import check_picture, save_picture
 from .shell import Report
@@ -64,7 +66,8 @@ def run(plot: Path, seed: int, device: str) -> Report:
     coverage = float((distance < chi2.ppf(0.95, 3)).mean())
 
     title = f"A tumbling body: {(~in_gap).sum()} rotations with {np.degrees(_NOISE):g}° of noise on each axis"
-    save_picture(plot_fit(model, times, poses, gplie.SO3(), (times, truth.as_quat())), title, plot)
+    figure = _draw(model, times, poses, truth, {"SLERP": plain_error, "gplie": error})
+    save_picture(figure, title, plot)
     lines = [
         f"{title}, and {len(_GAPS)} gaps.\n",
         f"{'RMS error':<30}{'SLERP':>8}{'gplie':>8}",
@@ -73,6 +76,23 @@ def run(plot: Path, seed: int, device: str) -> Report:
         f"Saved {plot}.",
     ]
     return Report({"rms_error_degrees": rms, "coverage_95": coverage, "plot": str(plot)}, "\n".join(lines))
+
+
+def _draw(model: Any, times: np.ndarray, poses: np.ndarray, truth: Rotation, errors: dict[str, Any]) -> Any:
+    figure = plt.figure(figsize=(14, 8), layout="constrained")
+    cells = figure.add_gridspec(1, 2, width_ratios=(3, 2))
+    left, right = figure.add_subfigure(cells[0]), figure.add_subfigure(cells[1])
+    *series, below = left.subplots(4, sharex=True)
+    fine = np.linspace(0, _DURATION, 2000)
+    curve, true = model.predict(fine), (times, truth.as_quat())
+    plot_series(gplie.SO3(), fine, curve.mean, curve.covariance, (times, poses), truth=true, axes=series)
+    plot_path(gplie.SO3(), curve.mean, curve.covariance, poses, ax=right.add_subplot(projection="3d"))
+    for (label, vectors), colour in zip(errors.items(), ("0.45", "C0"), strict=True):
+        below.semilogy(times, np.degrees(np.linalg.norm(vectors, axis=1)), color=colour, label=label)
+    below.set(xlabel=series[-1].get_xlabel(), ylabel="error (°)")
+    below.legend(ncols=2, frameon=False, loc="upper left")
+    series[-1].set_xlabel("")
+    return figure
 
 
 def _rms(vectors: np.ndarray) -> float:

@@ -122,10 +122,9 @@ def check_picture(path: Path, others: Sequence[Path] = ()) -> None:
     check_target(path)
 
 
-def save_picture(axes: dict[str, Any], title: str, path: Path) -> None:
+def save_picture(figure: Any, title: str, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    figure = axes["series"][0].figure.figure
     figure.suptitle(title, parse_math=False)
     with staged(path) as draft:
         figure.savefig(draft, dpi=110)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..io import Trajectory
+from ..io.encoding import POSITION
 from ..io.objects import tangent_names
 from ..io.tabular import TableSource
+from ..io.write import keeps_other_columns
 from .batches import Batch
 from .outputs import Target, files_of
 from .shell import Report
@@ -33,11 +35,7 @@ def describe(
             files[k]["noise_std"] |= zip(tangent_names(batch.group), own.tolist(), strict=True)
     for file, track, target, paths in zip(files, tracks, targets, written, strict=False):
         file |= {"outputs": list(map(str, paths)), "output_poses": len(target.stamps.seconds)}
-        same = (
-            track.source
-            and track.source.format == target.form
-            and track.source.has_times(target.stamps.seconds)
-        )
+        same = keeps_other_columns(track, target.form, target.stamps)
         file["copied_columns" if same else "columns_left_out"] = file.pop("other_columns")
     for file, picture in zip(files, pictures, strict=False):
         file["plot"] = str(picture)
@@ -52,7 +50,7 @@ def _input(track: Trajectory) -> dict[str, Any]:
     if isinstance(source, TableSource):
         layout = source.layout
         used = [source.name(k) for k in sorted(layout.pose)]
-        other = [source.name(k) for k in source.cells if k not in (*layout.pose, *layout.time.values())]
+        other = [source.name(k) for k in source.other_columns]
         if layout.encoding.has_angles:
             used[-1] += " (as degrees)" if layout.encoding.degrees else " (as radians)"
     return {
@@ -70,17 +68,12 @@ def _input(track: Trajectory) -> dict[str, Any]:
 
 
 def _model(batch: Batch, tracks: Sequence[Trajectory]) -> dict[str, Any]:
-    values = {}
-    for name, _ in batch.model.named_parameters():
-        owner, _, own = name.rpartition(".")
-        # GPyTorch keeps each hyperparameter as `raw_name`, behind the property `name`.
-        own = own.removeprefix("raw_")
-        values[f"{owner}.{own}".lstrip(".")] = getattr(batch.model.get_submodule(owner), own).tolist()
+    summary = batch.model.summary()
     return {
         "inputs": [str(files_of(tracks[k])[0]) for k in batch.members],
-        "prior_group": repr(batch.model.prior_group),
-        "hyperparameters": values,
-        "summary": str(batch.model.summary()),
+        "prior": summary.prior,
+        "hyperparameters": {name: value.tolist() for name, value in summary.values.items()},
+        "summary": str(summary),
     }
 
 
@@ -89,7 +82,10 @@ def _lines(file: dict[str, Any]) -> list[str]:
     missing = f", {file['missing']:,} missing" * bool(file["missing"])
     details = {
         "pose": file["pose_columns"] if file["format"] == "csv" else [],
-        "noise": [f"{axis} {value:.2g}" for axis, value in file["noise_std"].items()],
+        "noise sd": [
+            f"{axis} {value:.2g}" + " rad" * (axis not in POSITION)
+            for axis, value in file["noise_std"].items()
+        ],
         "copied": file.get("copied_columns"),
         "left out": file.get("columns_left_out"),
         "wrote": [*file.get("outputs", ()), *filter(None, [file.get("plot")])],
@@ -97,7 +93,7 @@ def _lines(file: dict[str, Any]) -> list[str]:
     return [
         f"{file['input']}: {file['format'].upper()}, {file['poses']:,} poses{joints} in {file['group']} "
         f"over {file['duration']:.6g} s{missing}",
-        *(f"  {label:<9}{_some(items)}" for label, items in details.items() if items),
+        *(f"  {label:<10}{_some(items)}" for label, items in details.items() if items),
     ]
 
 

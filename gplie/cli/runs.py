@@ -102,6 +102,7 @@ def _picture_paths(plot: Path | None, tracks: Sequence[Trajectory], outputs: lis
 def _draw(batches: Sequence[Batch], tracks: Sequence[Trajectory], pictures: Sequence[Path]) -> None:
     if not pictures:
         return
+    # Importing matplotlib takes a while, and most runs draw nothing.
     from ..plotting import plot_batch
 
     for batch in batches:
@@ -110,5 +111,7 @@ def _draw(batches: Sequence[Batch], tracks: Sequence[Trajectory], pictures: Sequ
             figures = plot_batch(batch.model, batch.times, batch.poses, batch.group)
             for k, axes in zip(batch.members, figures, strict=False):
                 save_picture(
-                    axes, ", ".join([files_of(tracks[k])[0].name, *tracks[k].names[:1]]), pictures[k]
+                    axes["series"][0].figure.figure,
+                    ", ".join([files_of(tracks[k])[0].name, *tracks[k].names[:1]]),
+                    pictures[k],
                 )

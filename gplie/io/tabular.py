@@ -31,6 +31,13 @@ class TableSource(Source):
     cells: pd.DataFrame
     values: np.ndarray
 
+    @property
+    def other_columns(self) -> list[int]:
+        return [k for k in self.cells if k not in (*self.layout.pose, *self.layout.time.values())]
+
+    def text(self, column: int) -> np.ndarray:
+        return self.cells[column].fillna("").to_numpy(object)
+
     def name(self, column: int) -> str:
         """A column's name in the header, or else its role or number."""
         if column < len(self.header.names):

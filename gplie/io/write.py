@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from .hints import FORMATS, check_choice
 from .layout import STANDARD
 from .objects import as_array, element_names
 from .sheet import Sheet, as_text, check_target, staged, text_line, with_decimal
+from .stamps import Stamps
 from .table import cells_of, is_comment
 from .tabular import TableSource, times_file
 from .trajectory import Trajectory
@@ -71,10 +72,7 @@ def lay_out(
         sheets = {path: Sheet(head, list(frames.T))}
     elif track.poses.ndim > 2:
         raise ValueError(f"{path}: a table holds one trajectory, not a batch. A skeleton is written as .bvh.")
-    elif isinstance(source, TableSource) and (form, track.group) == (
-        source.format,
-        source.layout.encoding.group,
-    ):
+    elif isinstance(source, TableSource) and _fits(source, path, form, track):
         sheets = {path: _as_read(track, source, columns)}
     else:
         sheets = {path: _standard(track, form, columns)}
@@ -103,12 +101,39 @@ def choose_format(path: Path, track: Trajectory, form: str | None = None) -> str
     return "tum" if track.group == SE3() else "csv"
 
 
+def keeps_other_columns(track: Trajectory, form: str, stamps: Stamps) -> bool:
+    """Columns that are not the pose belong to their rows, and need a format with room for them."""
+    source = track.source
+    return source is not None and form in ("csv", source.format) and source.has_times(stamps.seconds)
+
+
+def _fits(source: TableSource, path: Path, form: str, track: Trajectory) -> bool:
+    """Whether the layout that was read can serve again."""
+    needs_commas = form == "csv" and path.suffix.lower() == ".csv" != source.files[0].suffix.lower()
+    if needs_commas and source.table.separator == " ":
+        return False
+    return (form, track.group) == (source.format, source.layout.encoding.group)
+
+
+def _with_names(names: list[str], more: Iterable[str], suffix: str = "_smoothed") -> list[str]:
+    """Both lists, with a suffix on each new name that is taken."""
+    names = list(names)
+    for name in more:
+        while name in names:
+            name += suffix
+        names.append(name)
+    return names
+
+
 def _standard(track: Trajectory, form: str, extra: Mapping[str, np.ndarray]) -> Sheet:
     poses, stamps = as_array(track.poses), track.exact_stamps()
     if form == "csv":
-        style = stamps.style if stamps.style != "hhmm" else "clock"
-        head = text_line(["t", *element_names(track.group), *extra], ",")
-        return Sheet(head + "\n", [stamps.text("s", style), *poses.T, *extra.values()], ",")
+        names = ["t", *element_names(track.group)]
+        columns = [stamps.text("s", stamps.style if stamps.style != "hhmm" else "clock"), *poses.T]
+        if isinstance(source := track.source, TableSource) and keeps_other_columns(track, form, stamps):
+            names = _with_names(names, map(source.name, source.other_columns), "_input")
+            columns += map(source.text, source.other_columns)
+        return Sheet(text_line(_with_names(names, extra), ",") + "\n", [*columns, *extra.values()], ",")
     if track.group not in (SE3(), SE3().decoupled):
         raise ValueError(
             f"{form.upper()} files hold poses in SE3(), and these are in {track.group}. Use csv."
@@ -132,7 +157,7 @@ def _as_read(track: Trajectory, source: TableSource, extra: Mapping[str, np.ndar
     columns: dict[int, np.ndarray] = dict(zip(layout.pose, _pose_values(track, source).T, strict=True))
     clock = layout.time.get("t", -1)
     if source.has_times(stamps.seconds):
-        columns |= {k: source.cells[k].fillna("").to_numpy(object) for k in range(width) if k not in columns}
+        columns |= {k: source.text(k) for k in range(width) if k not in columns}
     elif clock >= 0:
         unit = "s" if "nsec" in layout.time else source.stamps.unit
         text = stamps.text(unit, source.stamps.style)
@@ -142,11 +167,7 @@ def _as_read(track: Trajectory, source: TableSource, extra: Mapping[str, np.ndar
     kept = sorted(columns)
     lines = [_inert(line, table.separator) for line in table.preamble]
     if extra or (kept != list(range(width)) and (source.header.lines or source.format == "csv")):
-        names = [source.name(k) if k >= 0 else "t" for k in kept]
-        for name in extra:
-            while name in names:
-                name += "_smoothed"
-            names.append(name)
+        names = _with_names([source.name(k) if k >= 0 else "t" for k in kept], extra)
         at = source.header.lines or range(len(lines), len(lines))
         commented = is_comment(lines[at.start]) if source.header.lines else source.format != "csv"
         mark = ("# " if table.separator == " " else "#") * commented

@@ -49,8 +49,8 @@ class Chart:
             rotation = "heading" if linear < factor.dim else ""
             if factor.quaternions:
                 rotation = _best_sequence(path[:, part][:, linear:])
-                axes = zip(("1st", "2nd", "3rd"), rotation.lower(), strict=True)
-                labels[linear:] = [f"{place} turn, {axis}" for place, axis in axes]
+                turns = [f"turn {k + 1}, about {axis}" for k, axis in enumerate(rotation.lower())]
+                labels[linear:] = ["yaw", "pitch", "roll"] if rotation == "ZYX" else turns
             self._parts.append((part, Encoding(linear, rotation, degrees=True)))
             self.labels += labels[:linear] + [f"{label} (°)" for label in labels[linear:]]
             start = part.stop

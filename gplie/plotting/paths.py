@@ -69,9 +69,19 @@ def plot_path(
         ax.set_title("tip of the body's z axis")
     else:
         ax.set(**{f"{name}label": name for name in "xyz"[:size]})
-        ax.set_aspect("equal", adjustable="datalim")
-        ax.locator_params(nbins=5)
+        _equal_scales(ax, line, extent)
     return ax
+
+
+def _equal_scales(ax: Any, line: np.ndarray, extent: float) -> None:
+    if line.shape[1] == 2:
+        ax.set_aspect("equal", adjustable="datalim")
+        return
+    low, high = np.nanmin(line, 0) - 0.1 * extent, np.nanmax(line, 0) + 0.1 * extent
+    for name, start, end in zip("xyz", low, high, strict=True):
+        ax.set(**{f"{name}lim": (start, end)})
+        ax.locator_params(name, nbins=round(5 * (end - start) / extent) + 1)
+    ax.set_box_aspect(high - low, zoom=0.9)
 
 
 def draw_sphere(ax: Any) -> None:

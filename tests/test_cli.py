@@ -1,0 +1,212 @@
+"""The commands, on motions whose truth is known in closed form."""
+
+import json
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.transform import Rotation
+from typer.testing import CliRunner
+
+import gplie
+from gplie.cli import app, demo, shell
+from gplie.inference import ConvergenceError
+
+from .test_io_bags import bag  # noqa: F401
+from .test_io_bvh import HIERARCHY
+
+START, NOISE = 1.7e9, 0.02
+TIMES = np.arange(200) / 20
+
+
+def motion(t):
+    """Positions and rotations of a body that sways and turns through ±π."""
+    return np.c_[np.sin(t), np.cos(0.7 * t), 0.1 * t], Rotation.from_euler("z", (0.8 * t)[:, None])
+
+
+def heading(t):
+    return 0.8 * t + 0.5 * np.sin(t)
+
+
+def rms(errors):
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+def run(line, code=0):
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.stderr
+    return result
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng, (positions, rotations) = np.random.default_rng(0), motion(TIMES)
+    turns = (rotations * Rotation.from_rotvec(rng.normal(0, NOISE, (200, 3)))).as_quat()
+    np.savetxt("in.txt", np.c_[START + TIMES, positions + rng.normal(0, NOISE, (200, 3)), turns], "%.6f")
+    for name, count, noise in (("a.csv", 200, NOISE), ("b.csv", 150, 5 * NOISE)):
+        angles = np.degrees(heading(TIMES) + rng.normal(0, noise, 200)) % 360
+        pd.DataFrame({"t": TIMES, "heading_deg": angles, "note": "ok"})[:count].to_csv(name, index=False)
+
+
+def heading_errors(path):
+    table = pd.read_csv(path)
+    return np.angle(np.exp(1j * (np.radians(table.heading_deg) - heading(table.t))))
+
+
+def test_smooth_halves_the_noise_and_keeps_the_stamps():
+    report = json.loads(run("smooth in.txt -o out.txt --json --plot out.png").stdout)["files"][0]
+    table, (positions, rotations) = np.loadtxt("out.txt"), motion(TIMES)
+    assert rms(table[:, 1:4] - positions) < NOISE / 2
+    assert rms((Rotation.from_quat(table[:, 4:]).inv() * rotations).as_rotvec()) < NOISE / 2
+    stamps = [np.loadtxt(name, str, usecols=0).tolist() for name in ("in.txt", "out.txt")]
+    assert stamps[0] == stamps[1]
+    assert (report["format"], report["poses"], report["outputs"]) == ("tum", 200, ["out.txt"])
+    np.testing.assert_allclose(list(report["noise_std"].values()), NOISE, rtol=0.25)
+    assert matplotlib.image.imread("out.png").std() > 0
+
+
+def test_a_rate_with_velocities_and_deviations():
+    assert "left out  note" in run("smooth a.csv -o out.csv --rate 50 --velocity --std").stdout
+    table = pd.read_csv("out.csv")
+    assert list(table) == ["t", "heading_deg", "std_yaw", "vel_yaw", "std_vel_yaw"]
+    np.testing.assert_allclose(table.t, np.arange(498) / 50, atol=1e-9)
+    assert table.heading_deg.between(0, 360).all()
+    slip = table.vel_yaw - (0.8 + 0.5 * np.cos(table.t))
+    assert rms(slip) < 0.04
+    assert (
+        0.4 < rms(heading_errors("out.csv") / table.std_yaw) < 1.6
+        and 0.3 < rms(slip / table.std_vel_yaw) < 1.6
+    )
+
+
+def test_at_a_cameras_stamps_in_their_order():
+    Path("camera.csv").write_text(
+        "#timestamp [ns],filename\n1700000005123456789,b.png\n1700000002000000001,a.png\n"
+    )
+    run("smooth in.txt -o out.txt --at camera.csv")
+    table = np.loadtxt("out.txt", str)
+    assert table[:, 0].tolist() == ["1700000005.123456789", "1700000002.000000001"]
+    np.testing.assert_allclose(table[:, 1:4].astype(float), motion(np.array([5.123456789, 2]))[0], atol=NOISE)
+
+
+def test_many_files_are_one_batch_and_each_has_its_own_noise():
+    report = json.loads(run("smooth a.csv b.csv -o out --json --plot fit.png").stdout)
+    assert [model["inputs"] for model in report["models"]] == [["a.csv", "b.csv"]]
+    for name, count, noise, file in zip("ab", (200, 150), (NOISE, 5 * NOISE), report["files"], strict=True):
+        errors = heading_errors(f"out/{name}.csv")
+        assert len(errors) == count and rms(errors) < noise / 2 and Path(f"fit_{name}.png").exists()
+        assert file["noise_std"]["yaw"] == pytest.approx(noise, rel=0.25) and file["copied_columns"] == [
+            "note"
+        ]
+
+
+def test_a_skeleton():
+    def frames(t):
+        return np.sin(t[:, None] * np.linspace(0.5, 1.4, 10)) * [1, 1, 1, 200, *[40] * 6]
+
+    noise = np.array([NOISE] * 3 + [1.0] * 7)
+    rows = frames(TIMES) + noise * np.random.default_rng(0).normal(size=(200, 10))
+    np.savetxt("in.bvh", rows, header=HIERARCHY + "MOTION\nFrames: 200\nFrame Time: 0.05", comments="")
+    run("smooth in.bvh -o out.bvh --rate 40")
+    head, text = Path("out.bvh").read_text().split("Frames: 399\nFrame Time: 0.025\n")
+    assert head == HIERARCHY + "MOTION\n"
+    assert rms((np.loadtxt(text.splitlines()) - frames(np.arange(399) / 40)) / noise) < 0.55
+
+
+@pytest.mark.parametrize("bag", ["ros1"], indirect=True)
+def test_a_bag_with_its_own_noise(bag):  # noqa: F811
+    report = json.loads(run(f"fit {bag.name} --topic /odom --known-noise --json").stdout)
+    np.testing.assert_allclose(list(report["files"][0]["noise_std"].values()), np.sqrt([2, 1, 3, 5, 4, 6]))
+
+
+def test_fit_prints_the_model():
+    model = json.loads(run("fit a.csv --json").stdout)["models"][0]
+    assert model["hyperparameters"]["likelihood.noise"] == pytest.approx(NOISE**2, rel=0.4)
+    assert "lengthscale" in run("fit a.csv").stdout
+
+
+def test_samples_spread_as_the_deviations_say_and_follow_the_seed():
+    run("smooth b.csv -o mean.csv --std")
+    run("sample b.csv -o path.csv -n 40 --seed 1")
+    draws = np.array([heading_errors(f"path_{k + 1:02}.csv") for k in range(40)])
+    assert rms(
+        (draws - heading_errors("mean.csv")) / pd.read_csv("mean.csv").std_yaw.to_numpy()
+    ) == pytest.approx(1, abs=0.15)
+    run("sample b.csv -o again.csv -n 40 --seed 1")
+    assert Path("again_07.csv").read_text() == Path("path_07.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("smooth none.txt -o out.txt", "none.txt: No such file"),
+        ("smooth in.txt -o in.txt", "--overwrite"),
+        ("smooth in.txt -o .", "--overwrite"),
+        ("smooth in.txt -o a.csv --at a.csv", "share a clock"),
+        ("smooth a.csv -o b.csv --at b.csv", "--overwrite"),
+        ("smooth in.txt -o no/out.txt", "does not exist"),
+        ("smooth in.txt -o out.txt --rate 1e9", "limit is 10,000,000"),
+        ("smooth in.txt -o out.txt --rate 0", "positive"),
+        ("smooth in.txt -o out.txt --rate nan", "positive"),
+        ("smooth in.txt -o out.txt --rate 5 --at a.csv", "not both"),
+        ("smooth in.txt -o out.kitti --std", "no room"),
+        ("smooth a.csv -o out.txt --format tum", "hold poses in SE3"),
+        ("smooth in.txt -o out.txt --format xml", "one of tum"),
+        ("smooth in.txt -o out.txt --plot in.txt", "ends in one of"),
+        ("smooth in.txt -o out.txt --device gpu", "--device gpu"),
+        ("smooth in.txt -o out.txt --known-noise", "no covariances"),
+        ("smooth a.csv b.csv -o out.csv", "names a folder"),
+        ("smooth a.csv a.csv -o out", "Several inputs"),
+        ("sample in.txt -o out.txt -n 10000 --rate 1000", "limit"),
+        ("fit a.csv --columns t=note", "line 2: 'ok' is not a time"),
+    ],
+)
+def test_bad_requests_are_refused_before_the_fit(line, message, monkeypatch):
+    monkeypatch.setattr(gplie, "fit", None)
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    result = run(line + " --json", shell.BAD_INPUT)
+    assert message in result.stderr and message in json.loads(result.stdout)["error"]
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_a_fit_that_does_not_converge_writes_nothing(monkeypatch):
+    def fail(*_):
+        raise ConvergenceError("It did not settle.")
+
+    monkeypatch.setattr(gplie, "fit", fail)
+    assert (
+        run("smooth in.txt -o out.txt", shell.NOT_CONVERGED).stderr == "gplie: in.txt: It did not settle.\n"
+    )
+    assert not Path("out.txt").exists()
+
+
+@pytest.mark.parametrize("command", ["", "smooth", "fit", "sample", "demo"])
+def test_help_has_examples_and_loads_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "gplie", *command.split(), "--help"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "Examples:" in result.stdout and f"gplie {command}" in result.stdout
+    assert not {"torch", "numpy", "pandas"} & set(result.stderr.split())
+
+
+def test_every_hint_is_an_option():
+    assert set(shell._HINTS) == {field.name for field in fields(gplie.io.Hints)}
+
+
+def test_the_demos_body_keeps_its_angular_momentum_and_tumbles():
+    attitude, spin = demo.tumble(np.linspace(0, 20, 100))
+    np.testing.assert_allclose(
+        attitude.apply(demo.INERTIA * spin) - demo.INERTIA * demo.FIRST_SPIN, 0, atol=1e-7
+    )
+    assert spin[:, 1].min() < -1.5
+
+
+def test_the_demo_beats_slerp():
+    report = json.loads(run("demo --json").stdout)
+    assert all(row["gplie"] < row["slerp"] / 2 for row in report["rms_error_degrees"].values())
+    assert report["coverage_95"] > 0.85 and matplotlib.image.imread("demo.png").std() > 0
