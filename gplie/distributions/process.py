@@ -119,7 +119,7 @@ def read_noise(group: Group, noise: Any, device: Any) -> Tensor:
     variances = torch.as_tensor(noise, dtype=torch.float64, device=device)
     if variances.shape[-1:] not in ((), (1,), (group.dim,)):
         raise ValueError(
-            f"noise must be one variance, or variances of shape (..., {group.dim}); got {tuple(variances.shape)}."
+            f"noise must be one variance or have shape (..., {group.dim}), got {tuple(variances.shape)}."
         )
     if not variances.any():
         raise ValueError("noise must be positive. For poses with no noise, pass noise=None.")

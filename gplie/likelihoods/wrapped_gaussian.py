@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..groups import Group
-from .base import PoseLikelihood, Site
+from .base import Site
 from .parameters import Positive, register_positive
+from .variational import VariationalPoseLikelihood
 
 
-class WrappedGaussianLikelihood(PoseLikelihood):
+class WrappedGaussianLikelihood(VariationalPoseLikelihood):
     """y = g Exp(ε), with ε ~ N(0, diag(noise)). `noise` holds variances, of shape (*batch_shape, dim)."""
 
     has_moving_curvature = False
