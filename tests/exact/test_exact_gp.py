@@ -223,6 +223,19 @@ def test_float32_trains_like_float64(scan):
     assert_close(actual, expected)
 
 
+def test_float64_times_in_a_float32_model(scan):
+    x, y = data(30)
+    expected = moments(around(x))(GP(x, y, matern(gpytorch.kernels)))
+    torch.set_default_dtype(torch.float32)
+    actual = moments(around(x) + 1.7e9)(GP(x + 1.7e9, y.float(), matern(kernels)))
+    assert_close(actual, expected, rtol=0, atol=1e-5)
+
+
+def test_diagonal_of_as_many_batches_as_points(scan):
+    (first, second), (ours, stock) = torch.rand(2, 3, 1), twins(lambda k: matern(k, batch_shape=THREE))
+    assert_close(ours(first, second, diag=True), stock(first, second).to_dense().diagonal(dim1=1, dim2=2))
+
+
 def test_equal_warps_each_get_their_gradient(scan):
     x, y = data(10)
     stretches = torch.ones(2, requires_grad=True)

@@ -7,6 +7,7 @@ import torch
 from gpytorch import kernels as stock
 from torch.testing import assert_close
 
+import gplie
 from gplie import kernels, settings
 from gplie.kernels import convert
 
@@ -151,6 +152,31 @@ def test_roles_hold_for_use_on_a_group(name):
     increment = space.increments().covariance_after(step)[0, 0, 0]
     matrix = kernel(torch.tensor([0.0, 0.4])).to_dense()
     assert_close(increment, 2 * (matrix[0, 0] - matrix[0, 1]))
+
+
+@pytest.mark.parametrize("name", ["constant", "cosine", "product", *SERIES, "ringing"])
+def test_on_a_flat_group_equals_an_exact_gp_with_an_unknown_offset(name):
+    kernel = oscillator(3.0) if name == "ringing" else (EXACT | SERIES)[name](stock)
+    (x, y), queries = data(12), torch.tensor([-0.7, 2.0, 6.4])
+    likelihood = gplie.likelihoods.WrappedGaussianLikelihood(gplie.Euclidean(1))
+    likelihood.noise = 0.1
+    posterior = gplie.models.LieGP(x[:, 0], y[:, None], likelihood, kernel).predict(queries)
+    reference = GP(x, y, Formula(kernel, lambda k, s, t: k(s, t.mT).to_dense() + 1e6))
+    reference.likelihood.noise = 0.1
+    expected = reference.eval()(queries)
+    assert_close(posterior.mean[:, 0], expected.mean, rtol=0, atol=1e-5)
+    assert_close(posterior.covariance[:, 0, 0], expected.variance, rtol=0, atol=1e-5)
+
+
+@torch.no_grad()
+def test_samples_of_a_very_smooth_kernel_keep_their_variance():
+    """Rounding makes the noise of its short steps indefinite."""
+    model = GP(*data(300), kernels.RBFKernel(tolerance=1e-10))
+    model.likelihood.noise = 0.01
+    for distribution in (model.forward(data(200)[0]), model.eval()(data(200)[0])):
+        assert (
+            distribution.rsample(torch.Size([1000])).var(0) / distribution.variance - 1
+        ).abs().max() < 0.25
 
 
 def test_convert_keeps_everything():
