@@ -177,12 +177,11 @@ def test_bad_requests_are_refused_before_the_fit(line, message, monkeypatch):
 
 def test_a_fit_that_does_not_converge_writes_nothing(monkeypatch):
     def fail(*_):
-        raise ConvergenceError("It did not settle.")
+        raise ConvergenceError("did not settle", [0], 1)
 
     monkeypatch.setattr(gplie, "fit", fail)
-    assert (
-        run("smooth in.txt -o out.txt", shell.NOT_CONVERGED).stderr == "gplie: in.txt: It did not settle.\n"
-    )
+    message = run("smooth in.txt -o out.txt", shell.NOT_CONVERGED).stderr
+    assert message.startswith("gplie: in.txt: ") and "did not settle" in message
     assert not Path("out.txt").exists()
 
 
@@ -210,3 +209,15 @@ def test_the_demo_beats_slerp():
     report = json.loads(run("demo --json").stdout)
     assert all(row["gplie"] < row["slerp"] / 2 for row in report["rms_error_degrees"].values())
     assert report["coverage_95"] > 0.85 and matplotlib.image.imread("demo.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    "name", ["euroc/V102.txt", "kitti/KITTI_00_gt.txt", "plaza/Plaza2_GT.csv", "cmu_mocap/10_03.bvh"]
+)
+def test_recordings_come_back_close_to_themselves(recordings, name):
+    run(f"smooth {recordings / name} -o out/")
+    before, after = (
+        gplie.io.read_trajectory(path) for path in (recordings / name, Path("out", Path(name).name))
+    )
+    assert before.times.equal(after.times) and before.source.format == after.source.format
+    assert 0 < before.group.difference(before.poses, after.poses).norm(dim=-1).mean() < 0.02

@@ -107,6 +107,7 @@ SAVED = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "title": "Flight 7, 14 March 2024\n\n" + CLEAN,
     "title from a spreadsheet": "Run 4,,,,,,,\nRate,100,,,,,,\n" + CLEAN,
+    "odd names": HEAD + ",from,1\n" + ROWS.replace("\n", ",map,7\n"),
     "row of units": HEAD + "\nms,m,m,m,-,-,-,-\n" + ROWS.replace("5.0", "5000").replace("5.5", "5500"),
     "two rows of names": "Time (s),Position,,,Orientation,,,\n,X,Y,Z,X,Y,Z,W\n" + ROWS,
     "comment between rows": CLEAN.replace("\n5.5", "\n# lost, then found\n5.5"),

@@ -105,7 +105,7 @@ def fit_batches(tracks: Sequence[Trajectory], device: str) -> list[Batch]:
         try:
             model = gplie.fit(times, poses, parts[0].group, **options)
         except (ValueError, ConvergenceError) as error:
-            error.args = (f"{', '.join(str(files_of(tracks[k])[0]) for k in members)}: {error}",)
+            error.add_note(", ".join(str(files_of(tracks[k])[0]) for k in members))
             raise
         fitted.append(Batch(model, list(members), times, poses, parts[0].group))
     return fitted

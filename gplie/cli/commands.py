@@ -21,7 +21,7 @@ Inputs = Annotated[
     list[Path], Argument(metavar="IN...", help="TUM, KITTI, EuRoC, CSV or BVH files, or ROS bags.")
 ]
 Output = Annotated[
-    Path, Option("--output", "-o", metavar="OUT", help="The file to write, or a folder for many.")
+    str, Option("--output", "-o", metavar="OUT", help="The file to write, or a folder for many.")
 ]
 Rate = Annotated[float | None, Option("--rate", metavar="HZ", help="Write poses at this even rate.")]
 At = Annotated[Path | None, Option("--at", metavar="FILE", help="Write poses at the stamps in this file.")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ _REACH = 10
 class Request:
     """The options that say what to write. `count` is the number of files for each input."""
 
-    output: Path
+    output: str
     form: str | None
     rate: float | None
     at: Path | None
@@ -69,14 +70,16 @@ def plan(
     stamps = [_stamps(track, request.rate, given, count) for track, count in zip(tracks, series, strict=True)]
     if (total := sum(len(s.seconds) * n for s, n in zip(stamps, series, strict=True))) > MOST_POSES:
         raise ValueError(f"This would write {total:,} poses, and the limit for one run is {MOST_POSES:,}.")
-    if len(tracks) > 1 and not request.output.is_dir():
-        if request.output.suffix or request.output.exists():
-            raise ValueError(f"With several inputs, -o names a folder, and {request.output} is not one.")
-        request.output.mkdir()
+    output = Path(request.output)
+    names_folder = request.output.endswith(("/", os.sep))
+    if (names_folder or len(tracks) > 1) and not output.is_dir():
+        if (output.suffix and not names_folder) or output.exists():
+            raise ValueError(f"Here -o names a folder, and {output} is not one.")
+        output.mkdir()
     targets: list[Target] = []
     written: list[Path] = []
     for track, times in zip(tracks, stamps, strict=True):
-        path = request.output / _name(track, request.form) if request.output.is_dir() else request.output
+        path = output / _name(track, request.form) if output.is_dir() else output
         form, digits = choose_format(path, track, request.form), len(str(request.count))
         paths = [path.with_stem(f"{path.stem}_{k + 1:0{digits}}") for k in range(request.count)]
         targets.append(Target(paths if request.count > 1 else [path], form, times))

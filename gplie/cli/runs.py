@@ -27,9 +27,8 @@ class Inputs:
 def read(paths: Sequence[Path], hints: dict[str, Any], known_noise: bool) -> Inputs:
     tracks = [read_trajectory(path, **hints) for path in paths]
     for path, track in zip(paths, tracks, strict=True):
-        present = track.poses.isfinite().all(-1).reshape(-1, len(track.times)).any(0)
-        if not present.any() or track.times[present].min() == track.times[present].max():
-            raise ValueError(f"{path}: smoothing needs valid poses at two or more different times.")
+        if track.poses.isnan().all():
+            raise ValueError(f"{path}: every pose is missing.")
         if known_noise and track.covariance is None:
             raise ValueError(f"{path} has no covariances for --known-noise.")
     tracks = [track if known_noise else replace(track, covariance=None) for track in tracks]

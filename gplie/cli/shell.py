@@ -66,7 +66,8 @@ def command(function: Callable[..., Report]) -> Callable[..., None]:
 
             if not isinstance(error, ValueError | OSError | ConvergenceError):
                 raise
-            message = str(error)
+            # A note names the inputs that the error is about.
+            message = ": ".join([*getattr(error, "__notes__", ()), str(error)])
             if isinstance(error, OSError) and error.filename:
                 message = f"{error.filename}: {error.strerror}."
             print(f"gplie: {message}", file=sys.stderr)

@@ -115,7 +115,12 @@ def header_names(line: str, separator: str) -> list[str]:
     names = cells_of(line, mark) if mark != " " else re.findall(r"[^\s\[(]+(?:\s*[\[(].*?[\])])?", line)
     while names and not names[-1]:
         names.pop()
-    return [] if any(is_value(name) or name.lower() in _PROSE for name in names) else names
+    is_prose = mark == " " and any(name.lower() in _PROSE for name in names)
+    return (
+        []
+        if is_prose or any(map(is_value, names[:1])) or 2 * sum(map(is_value, names)) > len(names)
+        else names
+    )
 
 
 def stack_names(upper: Sequence[str], lower: Sequence[str]) -> list[str]:

@@ -146,9 +146,10 @@ class Table:
             frame = self._cells(room, numeric)
         except (pd.errors.ParserError, pd.errors.ParserWarning):
             frame = self._cells(max(room, self._check_widths(width)), numeric)
-        filled = frame[0].notna().to_numpy()
-        if not filled.all() or self.separator == "\t":
-            frame = frame[frame.replace(r"^\s*$", None, regex=True).notna().any(axis=1)]
+        short = frame[width - 1].isna()
+        if short.any():
+            blank = frame[short].replace(r"^\s*$", None, regex=True).isna().all(axis=1)
+            frame = frame.drop(blank.index[blank])
         if frame[width - 1].isna().any() or frame.iloc[:, width:].notna().any(axis=None):
             self._check_widths(width)
         return frame.iloc[:, :width], lambda k: self.where(frame.index[k])
@@ -170,6 +171,8 @@ class Table:
                 na_values={k: ["", "nan", "NaN"] if k in numeric else [""] for k in range(count)},
                 skip_blank_lines=False,
                 skipinitialspace=True,
+                # In chunks, a column can come back part numbers and part text with the other decimal mark.
+                low_memory=self.decimal == ".",
             )
 
     def _check_widths(self, width: int) -> int:

@@ -81,7 +81,7 @@ def _equal_scales(ax: Any, line: np.ndarray, extent: float) -> None:
     for name, start, end in zip("xyz", low, high, strict=True):
         ax.set(**{f"{name}lim": (start, end)})
         ax.locator_params(name, nbins=round(5 * (end - start) / extent) + 1)
-    ax.set_box_aspect(high - low, zoom=0.9)
+    ax.set_box_aspect(high - low, zoom=0.82)
 
 
 def draw_sphere(ax: Any) -> None:

@@ -76,7 +76,7 @@ def plot_series(
         values = beside_curve(at, seen)
         draw(at, values, ".", color="0.45", markersize=2.5, label="observed")
         if outliers is not None and (odd := np.asarray(outliers)[rows]).any():
-            draw(at[odd], values[odd], "x", color="C3", markersize=4, zorder=5, label="outlier")
+            draw(at[odd], values[odd], "x", color="C3", markersize=4, mew=0.6, zorder=5, label="outlier")
         for ax in axes:
             _shade_gaps(ax, at - origin)
     for ax, label in zip(axes, chart.labels, strict=True):
