@@ -30,8 +30,8 @@ def describe(
         noise = batch.model.likelihood.typical_covariance().detach().diagonal(0, -2, -1).sqrt()
         noise = noise.expand(*batch.poses.shape[:-2], batch.group.dim)
         for place, k in enumerate(batch.members):
-            # A skeleton's joints are summed up by their median.
-            own = batch.share(noise, place).reshape(-1, batch.group.dim).median(0).values
+            # A skeleton's joints are summed up by their root mean square.
+            own = batch.share(noise, place).reshape(-1, batch.group.dim).square().mean(0).sqrt()
             files[k]["noise_std"] |= zip(tangent_names(batch.group), own.tolist(), strict=True)
     for file, track, target, paths in zip(files, tracks, targets, written, strict=False):
         file |= {"outputs": list(map(str, paths)), "output_poses": len(target.stamps.seconds)}

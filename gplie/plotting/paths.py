@@ -66,6 +66,9 @@ def plot_path(
             _strokes(ax, np.stack(ends, 1), color=colour, linewidth=1.3)
     if on_sphere:
         draw_sphere(ax)
+        # Face the side that the path is on.
+        x, y, z = np.nanmean(line, 0)
+        ax.view_init(np.degrees(np.arctan2(z, np.hypot(x, y))), np.degrees(np.arctan2(y, x)))
         ax.set_title("tip of the body's z axis")
     else:
         ax.set(**{f"{name}label": name for name in "xyz"[:size]})
@@ -80,6 +83,7 @@ def _equal_scales(ax: Any, line: np.ndarray, extent: float) -> None:
     low, high = np.nanmin(line, 0) - 0.1 * extent, np.nanmax(line, 0) + 0.1 * extent
     for name, start, end in zip("xyz", low, high, strict=True):
         ax.set(**{f"{name}lim": (start, end)})
+        getattr(ax, f"{name}axis").labelpad = 10
         ax.locator_params(name, nbins=round(5 * (end - start) / extent) + 1)
     ax.set_box_aspect(high - low, zoom=0.82)
 

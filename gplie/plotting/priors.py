@@ -37,7 +37,7 @@ def plot_prior_samples(
         raise ValueError(f"Prior samples are drawn on Circle(), SO3() or S3(), got {group}. Use plot_path.")
     on_circle, count = group == Circle(), len(lengthscales)
     look = {"projection": "polar" if on_circle else "3d"}
-    axes = plt.subplots(1, count, figsize=(4 * count, 4.3), subplot_kw=look, layout="constrained")[1]
+    axes = plt.subplots(1, count, figsize=(4 * count, 4.8), subplot_kw=look, layout="constrained")[1]
     times = torch.linspace(0, duration, 1000, dtype=torch.float64)
     for ax, lengthscale in zip(np.ravel(axes), lengthscales, strict=True):
         paths = distributions.LieProcess(group, kernel(lengthscale), times).sample(torch.Size([samples]))
@@ -50,5 +50,5 @@ def plot_prior_samples(
             for tips in group.act(paths, times.new_tensor([0.0, 0.0, 1.0])).numpy():
                 ax.plot(*tips.T)
             ax.plot(0, 0, 1, "k.")
-        ax.set_title(f"lengthscale {lengthscale:g} s", y=1.06 if on_circle else 0.97)
+        ax.set_title(f"lengthscale {lengthscale:g} s", y=1.07)
     return np.ravel(axes)
