@@ -52,6 +52,12 @@ def test_euclidean_paths_are_gaussian(schedule):
     assert_close(paths[:, 1:].flatten(1).T.cov(), joint, atol=0.03 * joint.max().item(), rtol=0)
 
 
+def test_principal_and_given_leave_out_windings_and_first_steps():
+    path = torch.tensor([[0.0], [1.0], [3.0], [2.5]])
+    law = LieAutoregressive(Circle(), [0.5], [[4.0]], 4, given=2, principal=True)
+    assert law.log_prob(path).item() == pytest.approx(stats.norm(scale=2).logpdf([1.5, -1.5]).sum())
+
+
 def test_samples_on_a_circle_follow_the_density():
     law = LieAutoregressive(Circle(), [0.7], [[3.0]], 3)
     grid = (torch.arange(200) + 0.5) * math.tau / 200 - math.pi

@@ -31,6 +31,8 @@ def test_function_transforms_agree_with_the_compiled_gradient():
     a, b = arguments()
     assert_close(torch.func.grad(lambda a: flat(a, b).sum())(a), torch.autograd.grad(flat(a, b).sum(), a)[0])
     assert_close(torch.vmap(lambda c: c * flat(a, b))(torch.ones(1))[0], flat(a, b))
+    fixed = a.detach(), b.detach()
+    assert_close(torch.func.grad(lambda c: c * flat(*fixed).sum())(torch.ones(())), flat(a, b).sum())
 
 
 def test_results_can_be_changed_in_place():

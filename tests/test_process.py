@@ -111,7 +111,8 @@ def test_the_law_does_not_depend_on_the_times(group, make, span):
     fine, single = group.develop(flat.diff(dim=1))[:, -1], group.exp(flat[:, -1])
     moments = [g[:, :2].square().mean().item() for g in (coarse, fine, single)]
     assert moments[0] == pytest.approx(moments[1], rel=0.08)
-    assert moments[0] != pytest.approx(moments[2], rel=0.08) or group == SE2()
+    if group == SO3():
+        assert moments[0] != pytest.approx(moments[2], rel=0.08)
     assert stats.ks_2samp(coarse[:, 0], fine[:, 0]).pvalue > 1e-3
 
 
@@ -187,6 +188,26 @@ def test_batches_dtypes_and_devices(noise, dtype):
 def test_a_single_pose_has_density_one(noise):
     law = LieProcess(SO3(), matern(1.5), [3.0], noise)
     assert_close(law.log_prob(law.sample((2,))), torch.zeros(2))
+
+
+def test_hyperparameters_do_not_depend_on_the_sampling_rate():
+    times, estimates = torch.arange(20_000) / 200, []
+    path = LieProcess(SO3(), IntegratedKernel(matern(0.5, 0.5, 1.0)), times).sample()
+    for stride in (1, 20):
+        velocity = matern(0.5, 2.0, 0.3)
+        law = LieProcess(SO3(), IntegratedKernel(velocity), times[::stride])
+        optimiser = torch.optim.LBFGS(velocity.parameters(), max_iter=40, line_search_fn="strong_wolfe")
+
+        def loss(law=law, optimiser=optimiser, poses=path[::stride]):
+            optimiser.zero_grad()
+            value = -law.log_prob(poses)
+            value.backward()
+            return value
+
+        optimiser.step(loss)
+        estimates.append([velocity.base_kernel.lengthscale.item(), velocity.outputscale.item()])
+    assert estimates[0] == pytest.approx(estimates[1], rel=0.06)
+    assert estimates[0] == pytest.approx([0.5, 1.0], rel=0.2)
 
 
 def test_path_prior_smooths_a_networks_output():

@@ -10,6 +10,7 @@ from scipy import stats
 from scipy.special import logsumexp
 from torch.testing import assert_close
 
+from gplie.densities import lattice
 from gplie.distributions import WrappedNormal
 from gplie.groups import S3, SE2, SE3, SO3, Circle, Euclidean, Product, Torus
 
@@ -101,6 +102,16 @@ def test_a_nearly_singular_covariance_finds_its_windings():
     gaussian = torch.distributions.MultivariateNormal(torch.zeros(4), covariance)
     v = gaussian.sample((50,))
     assert_close(WrappedNormal(Torus(4), torch.zeros(4), covariance).log_prob(v), gaussian.log_prob(v))
+
+
+def test_a_sum_of_too_many_terms_is_refused(monkeypatch):
+    law, values = WrappedNormal(Torus(3), torch.zeros(3), 4 * torch.eye(3) + 1), torch.randn(9, 3)
+    expected = law.log_prob(values)
+    monkeypatch.setattr(lattice, "_MOST_TERMS", 400)
+    assert_close(law.log_prob(values), expected)
+    monkeypatch.setattr(lattice, "_MOST_TERMS", 20)
+    with pytest.raises(ValueError, match="covariance couples 3 wide angles"):
+        law.log_prob(values)
 
 
 def test_many_independent_angles_factorise():

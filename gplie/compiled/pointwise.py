@@ -26,17 +26,20 @@ def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
     Float64 CPU tensors go through compiled code, as do their first derivatives in reverse mode. The code
     is looked up by `formula`: pass the same function, or a method of an equal object, each time.
     """
-    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    if not _are_plain(*tensors) or (needs_gradient and torch._C._are_functorch_transforms_active()):
+    if not _are_plain(*tensors):
         return _evaluate_in_torch(formula, *tensors)
     shapes = {t.shape[:-1] for t in tensors}
     batch = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
     rows = [t.expand(*batch, -1).reshape(1, math.prod(batch), 1, t.shape[-1]) for t in tensors]
+    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     results = _Compiled.apply(formula, *rows) if needs_gradient else _run(formula, *rows)
     return tuple(result.view(*batch, result.shape[-1]) for result in results)
 
 
 def _are_plain(*tensors: Tensor) -> bool:
+    # Inside a torch.func transform, even a view of a plain tensor has no memory to read.
+    if torch._C._are_functorch_transforms_active():
+        return False
     return can_compile(*tensors) and all(unpack_dual(t).tangent is None for t in tensors)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
@@ -106,7 +107,7 @@ def _sum(
     linked = (covariance != 0).any(0)
     for winding in windings:
         linked[winding.axes[0], winding.axes] = True
-    count, labels = connected_components(linked.cpu().numpy(), directed=False)
+    count, labels = connected_components(np.array(linked.tolist()), directed=False)
     total, scores = v.new_zeros(len(v)), torch.zeros_like(v)
     for label in range(count):
         axes = (labels == label).nonzero()[0].tolist()

@@ -26,7 +26,7 @@ class WrappedNormal(CentredDistribution):
     """
 
     def __init__(
-        self, group: Group, loc: Any, covariance: Any, validate_args: bool = True, *, principal: bool = False
+        self, group: Group, loc: Any, covariance: Any, validate_args: Any = True, *, principal: bool = False
     ) -> None:
         group, placed = checks.require_group(group), checks.placement(loc, covariance)
         self._loc = checks.shaped("loc", loc, group.width, **placed)
