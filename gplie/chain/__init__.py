@@ -8,7 +8,7 @@ The state before step 0 is zero, so b₀ and Q₀ are the first state's mean and
 from ..compiled.prefix import prefix_scan
 from .coupled import CoupledSteps
 from .engine import Chain, sample_deviations
-from .model import DenseSteps, Sites, Smoothed, Steps
+from .model import DenseSteps, Sites, Smoothed, Start, Steps
 from .recurrence import recur, spread
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "DenseSteps",
     "Sites",
     "Smoothed",
+    "Start",
     "Steps",
     "prefix_scan",
     "recur",

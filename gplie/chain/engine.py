@@ -10,22 +10,25 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import settings
-from ..compiled.algebra import square_root
+from ..compiled.roots import noise_root
 from . import scan, sweep
-from .model import Filtered, Sites, Smoothed, Steps
+from .model import Filtered, Sites, Smoothed, Start, Steps
 from .recurrence import recur
 
 
 class Chain:
     """Inference in O(N). The filter runs once, when first needed, and every result is differentiable."""
 
-    def __init__(self, steps: Steps, sites: Sites) -> None:
+    def __init__(self, steps: Steps, sites: Sites, start: Start | None = None) -> None:
         fields = (*steps, *sites)
         shapes = {field.shape[:-3] for field in fields if isinstance(field, Tensor)}
         self.batch_shape = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
         self._fields = [self._flatten(field) if isinstance(field, Tensor) else field for field in fields]
         self._steps, self._sites = type(steps)(*self._fields[:-3]), Sites(*self._fields[-3:])
         self._schedule: Any = sweep if settings.sweeps(sites.value.device) else scan
+        if start is not None and self._needs_gradient():
+            raise ValueError("A chain that carries on from another has no gradients.")
+        self._start = start and Start(*map(self._flatten, start))
         self._totals: Tensor | None = None
         self._history: Filtered | None = None
 
@@ -72,7 +75,9 @@ class Chain:
     @torch.no_grad()
     def _filter(self, keep: bool) -> Tensor:
         if self._totals is None or (keep and self._history is None):
-            self._totals, self._history = self._schedule.run_filter(self._steps, self._sites, keep)
+            self._totals, self._history = self._schedule.run_filter(
+                self._steps, self._sites, self._start, keep
+            )
         assert self._totals is not None
         return self._totals
 
@@ -92,7 +97,7 @@ class Chain:
 
 def sample_deviations(smoothed: Smoothed, count: int) -> Tensor:
     """Joint draws of the states less their smoothed means, of shape (..., N, n, count)."""
-    root = square_root(smoothed.residual)
+    root = noise_root(smoothed.residual)
     white = torch.randn(*root.shape[:-1], count, dtype=root.dtype, device=root.device)
     return recur(smoothed.gain, root @ white, reverse=True)
 
@@ -144,5 +149,5 @@ class _Smoother(torch.autograd.Function):
         ]
         steps, sites = type(chain._steps)(*fields[:-3]), Sites(*fields[-3:])
         with torch.enable_grad():
-            results = getattr(scan, ctx.name)(steps, sites, scan.run_filter(steps, sites, True)[1])
+            results = getattr(scan, ctx.name)(steps, sites, scan.run_filter(steps, sites, None, True)[1])
         return None, None, *scan.pull_back(_as_tuple(results), to_results, fields, wanted)

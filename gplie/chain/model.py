@@ -21,6 +21,13 @@ class Sites(NamedTuple):
     noise: Any
 
 
+class Start(NamedTuple):
+    """The state before step 0, for a chain that carries on from another."""
+
+    mean: Any
+    covariance: Any
+
+
 class Reader(Protocol):
     """Supplies the steps to a compiled sweep."""
 

@@ -6,7 +6,8 @@ smoothers" (2021). Autograd can pass through everything here.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,47 +15,72 @@ from torch import Tensor
 from ..compiled.algebra import eye, symmetric
 from ..compiled.prefix import prefix_scan
 from . import formulas
-from .model import Filtered, Sites, Smoothed, Steps
+from .model import Filtered, Sites, Smoothed, Start, Steps
 from .recurrence import recur, spread
 
+#: Time is cut into windows whose stack of n × n matrices has at most this many numbers. A scan holds some
+#: twenty such stacks, so this bounds its working memory. Only a state passes from one window to the next.
+WINDOW_NUMBERS = {"cpu": 2**21, "accelerator": 2**25}
+_SHORTEST_WINDOW = 8
 
-def run_filter(steps: Steps, sites: Sites, keep: bool) -> tuple[Tensor, Filtered | None]:
-    transition, shift, noise = _dense(steps, sites)
-    observed, sites = _silence(sites)
-    # Each element is a step's filter given the previous state, and what its observation says of that state.
-    alone, _, _ = formulas.update(shift, noise, sites)
-    seen = formulas.observe(sites, transition)
-    elements = (
-        transition - alone.gain.mT @ seen,
-        alone.mean,
-        alone.covariance,
-        seen.mT @ alone.weighted,
-        seen.mT @ alone.precision @ seen,
-    )
-    _, mean, covariance, _, _ = prefix_scan(_join_filters, elements, -3)
-    predicted = formulas.predict(_earlier(mean), _earlier(covariance), transition, shift, noise)
-    history, distance, pivots = formulas.update(*predicted, sites)
-    terms = (distance, pivots.log(), observed.expand_as(pivots).to(pivots.dtype))
-    return torch.stack([term.sum((1, 2, 3)) for term in terms], -1), history
+
+def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> tuple[Tensor, Filtered | None]:
+    totals, pieces = sites.value.new_zeros(len(sites.value), 3), []
+    for window in _windows(steps, sites):
+        (transition, shift, noise), observed, own = _cut(steps, sites, window)
+        if start is not None:
+            first = formulas.predict(*start, transition[:, :1], shift[:, :1], noise[:, :1])
+            shift, noise = torch.cat([first[0], shift[:, 1:]], 1), torch.cat([first[1], noise[:, 1:]], 1)
+        # An element is a step's filter given the previous state, and what its observation says of that state.
+        alone, seen = formulas.update(shift, noise, own)[0], formulas.observe(own, transition)
+        elements = (
+            transition - alone.gain.mT @ seen,
+            alone.mean,
+            alone.covariance,
+            seen.mT @ alone.weighted,
+            seen.mT @ alone.precision @ seen,
+        )
+        _, mean, covariance, _, _ = prefix_scan(_join_filters, elements, -3)
+        predicted = formulas.predict(_earlier(mean), _earlier(covariance), transition, shift, noise)
+        history, distance, pivots = formulas.update(*predicted, own)
+        terms = (distance, pivots.log(), observed.expand_as(pivots).to(pivots.dtype))
+        totals = totals + torch.stack([term.sum((1, 2, 3)) for term in terms], -1)
+        start = Start(history.mean[:, -1:], history.covariance[:, -1:])
+        pieces += [history] * keep
+    return totals, Filtered(*_join(pieces)) if keep else None
 
 
 def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
-    closed, seen = _closed_loop(_dense(steps, sites)[0], _silence(sites)[1], history)
-    later = recur(_later(closed.mT), _later(seen.mT @ history.weighted), reverse=True)
-    return history.mean + history.covariance @ later
+    passes = _backward(steps, sites, history, with_hessian=False)
+    return _join([[step.mean + step.covariance @ later[0]] for _, _, step, later in passes][::-1])[0]
 
 
 def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
-    transition, _, noise = _dense(steps, sites)
-    gain, residual = formulas.reverse(history.covariance, _later(transition), _later(noise))
-    return Smoothed(spread(gain, residual, reverse=True), gain, residual)
+    pieces: list[Smoothed] = []
+    following: list[Any] = [None, None]
+    for window in reversed(_windows(steps, sites)):
+        transition, _, noise = _cut(steps, sites, window)[0]
+        ahead = _later(transition, following[0]), _later(noise, following[1])
+        gain, residual = formulas.reverse(history.covariance[:, window], *ahead)
+        source = residual
+        if pieces:
+            onward = gain[:, -1:] @ pieces[-1].covariance[:, :1] @ gain[:, -1:].mT
+            source = torch.cat([residual[:, :-1], residual[:, -1:] + onward], 1)
+        pieces.append(Smoothed(spread(gain, source, reverse=True), gain, residual))
+        following = [transition[:, :1], noise[:, :1]]
+    return Smoothed(*_join(pieces[::-1]))
 
 
 def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
-    observed, sites = _silence(sites)
-    gradient, hessian = _adjoints(_dense(steps, sites)[0], sites, history)
-    residual = formulas.absorb_gradient(gradient, sites, history)[0]
-    return residual, formulas.absorb_hessian(hessian, sites, history)[0] * observed
+    pieces = [
+        (
+            formulas.absorb_gradient(later[0], own, step)[0],
+            formulas.absorb_hessian(later[1], own, step)[0] * seen,
+        )
+        for _, (_, seen, own), step, later in _backward(steps, sites, history, with_hessian=True)
+    ]
+    residual, precision = _join(pieces[::-1])
+    return residual, precision
 
 
 def gradients(
@@ -63,19 +89,25 @@ def gradients(
     fields = [
         f.detach().requires_grad_() if want else f for f, want in zip((*steps, *sites), wanted, strict=True)
     ]
-    with torch.enable_grad():
-        dense = _dense(type(steps)(*fields[:-3]), sites)
-        observed, silenced = _silence(Sites(*fields[-3:]))
     pair = weights[:, 0, None, None, None], weights[:, 1, None, None, None]
-    later = _adjoints(dense[0], silenced, history)
-    residual, gradient = formulas.absorb_gradient(later[0], silenced, history)
-    precision, hessian = formulas.absorb_hessian(later[1], silenced, history)
-    before = _earlier(history.mean), _earlier(history.covariance)
-    pulled = (
-        *formulas.step_gradients(pair, gradient, hessian, dense[0], *before),
-        *formulas.site_gradients(pair, residual, precision, later, history, silenced),
+    totals: list[Any] = [None] * len(wanted)
+    passes = _backward(
+        type(steps)(*fields[:-3]), Sites(*fields[-3:]), history, with_hessian=True, record=True
     )
-    return pull_back((*dense, *silenced), pulled, fields, wanted)
+    for window, (dense, _, own), step, later in passes:
+        residual, gradient = formulas.absorb_gradient(later[0], own, step)
+        precision, hessian = formulas.absorb_hessian(later[1], own, step)
+        reach = slice(max(window.start - 1, 0), window.stop)
+        mean, covariance = (_earlier(part[:, reach])[:, window.start - reach.start :] for part in history[:2])
+        pulled = (
+            *formulas.step_gradients(pair, gradient, hessian, dense[0], mean, covariance),
+            *formulas.site_gradients(pair, residual, precision, later, step, own),
+        )
+        shares = pull_back((*dense, *own), pulled, fields, wanted)
+        totals = [
+            share if total is None else total + share for total, share in zip(totals, shares, strict=True)
+        ]
+    return totals
 
 
 def pull_back(
@@ -90,24 +122,61 @@ def pull_back(
     return [next(found) if want else None for want in wanted]
 
 
-def _dense(steps: Steps, sites: Sites) -> list[Tensor]:
-    return [part.expand(*sites.value.shape[:2], -1, -1) for part in steps.dense()]
+def _windows(steps: Steps, sites: Sites) -> list[slice]:
+    batch, length = sites.value.shape[:2]
+    numbers = WINDOW_NUMBERS["cpu" if sites.value.is_cpu else "accelerator"]
+    width = max(numbers // (batch * steps.size**2), _SHORTEST_WINDOW)
+    return [slice(start, min(start + width, length)) for start in range(0, length, width)]
 
 
-def _silence(sites: Sites) -> tuple[Tensor, Sites]:
-    """Which steps are observed, and sites in which the others observe nothing, with unit noise."""
+def _cut(steps: Steps, sites: Sites, window: slice) -> tuple[list[Tensor], Tensor, Sites]:
+    """A window's F, b and Q, which of its steps are observed, and sites in which the others observe nothing."""
+
+    def part(fields: Any, first: int) -> Any:
+        cut = (f[:, first : window.stop] if isinstance(f, Tensor) and f.shape[1] > 1 else f for f in fields)
+        return type(fields)(*cut)
+
+    # A step may depend on the one before it, as a length depends on two times.
+    first, sites = max(window.start - 1, 0), part(sites, window.start)
+    shape = len(sites.value), window.stop - first, -1, -1
+    dense = [matrix.expand(shape)[:, window.start - first :] for matrix in part(steps, first).dense()]
     observed = ~sites.value.isnan().any(-2, keepdim=True)
     identity = eye(sites.noise, sites.noise.shape[-1])
     sites, blanks = sites._replace(design=identity) if sites.design is None else sites, (0.0, 0.0, identity)
-    return observed, Sites(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True)))
+    return dense, observed, Sites(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True)))
+
+
+def _backward(
+    steps: Steps, sites: Sites, history: Filtered, with_hessian: bool, record: bool = False
+) -> Iterator[tuple[slice, tuple[list[Tensor], Tensor, Sites], Filtered, Any]]:
+    """From the last window to the first: it, its cut, its history, and its λ̃ and Λ̃."""
+    gradient = hessian = None
+    for window in reversed(_windows(steps, sites)):
+        with torch.set_grad_enabled(record or torch.is_grad_enabled()):
+            cut = _cut(steps, sites, window)
+        step, transition = Filtered(*(part[:, window] for part in history)), cut[0][0]
+        seen = formulas.observe(cut[2], transition)
+        closed = (transition - step.gain.mT @ seen).mT
+        source = seen.mT @ step.weighted
+        later = [recur(_later(closed), _later(source, gradient), reverse=True)]
+        gradient = closed[:, :1] @ later[0][:, :1] + source[:, :1]
+        if with_hessian:
+            source = seen.mT @ step.precision @ seen
+            later.append(spread(_later(closed), _later(source, hessian), reverse=True))
+            hessian = closed[:, :1] @ later[1][:, :1] @ closed[:, :1].mT + source[:, :1]
+        yield window, cut, step, later
+
+
+def _join(pieces: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [torch.cat(parts, 1) if len(parts) > 1 else parts[0] for parts in zip(*pieces, strict=True)]
 
 
 def _earlier(series: Tensor) -> Tensor:
     return torch.nn.functional.pad(series[:, :-1], (0, 0, 0, 0, 1, 0))
 
 
-def _later(series: Tensor) -> Tensor:
-    return torch.nn.functional.pad(series[:, 1:], (0, 0, 0, 0, 0, 1))
+def _later(series: Tensor, last: Tensor | None = None) -> Tensor:
+    return torch.cat([series[:, 1:], torch.zeros_like(series[:, :1]) if last is None else last], 1)
 
 
 def _join_filters(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -123,17 +192,3 @@ def _join_filters(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequenc
         backward @ (next_information - next_precision @ mean) + information,
         symmetric(backward @ next_precision @ transition) + precision,
     )
-
-
-def _closed_loop(transition: Tensor, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
-    """(I − KH) F and H F."""
-    seen = formulas.observe(sites, transition)
-    return transition - history.gain.mT @ seen, seen
-
-
-def _adjoints(transition: Tensor, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
-    """λ̃ and Λ̃ of every step."""
-    closed, seen = _closed_loop(transition, sites, history)
-    carry = _later(closed.mT)
-    gradient = recur(carry, _later(seen.mT @ history.weighted), reverse=True)
-    return gradient, spread(carry, _later(seen.mT @ history.precision @ seen), reverse=True)

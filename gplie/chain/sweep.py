@@ -13,17 +13,17 @@ from ..compiled.launch import allocate, launch
 from ..compiled.matrix import Matrix
 from ..compiled.trace import Scalar, Variable, loop, when
 from . import formulas
-from .model import Filtered, Sites, Smoothed, Steps, accumulate
+from .model import Filtered, Sites, Smoothed, Start, Steps, accumulate
 
 
-def run_filter(steps: Steps, sites: Sites, keep: bool) -> tuple[Tensor, Filtered | None]:
+def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> tuple[Tensor, Filtered | None]:
     """(Σ vᵀS⁻¹v, Σ log det S, the number of observed values) of shape (batch, 3), and the history."""
     batch, length, rows, _ = sites.value.shape
     n = steps.size
     shapes = [(n, 1), (n, n), (rows, n), (rows, rows), (rows, 1)]
     history = Filtered(*(allocate(batch, length, *shape) for shape in shapes)) if keep else None
     totals = allocate(batch, 1, 1, 3)
-    launch(_filter, batch, length, steps, sites, totals, history)
+    launch(_filter, batch, length, steps, sites, start, totals, history)
     return totals.view(batch, 3), history
 
 
@@ -81,7 +81,7 @@ def _zeros(*shape: int) -> Tensor:
     return torch.from_numpy(np.zeros(shape))
 
 
-def _at(buffers: Any, k: Scalar) -> Any:
+def _at(buffers: Any, k: Any) -> Any:
     return type(buffers)(*(None if buffer is None else buffer[k] for buffer in buffers))
 
 
@@ -106,9 +106,13 @@ class _LogProduct:
         return self._logged.get() + self._product.get().log()
 
 
-def _filter(length: Scalar, steps: Steps, sites: Sites, totals: Any, history: Filtered | None) -> None:
+def _filter(
+    length: Scalar, steps: Steps, sites: Sites, start: Start | None, totals: Any, history: Filtered | None
+) -> None:
     reader = steps.reader(length, None)
     mean, covariance = Matrix.zeros(steps.size, 1), Matrix.zeros(steps.size, steps.size)
+    if start is not None:
+        mean[...], covariance[...] = _at(start, 0)
     quadratic, log_determinant, observed = Variable(0.0), _LogProduct(), Variable(0.0)
     for k in loop(0, length):
         mean[...], covariance[...] = formulas.predict(mean, covariance, *reader.at(k))

@@ -19,6 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from .. import settings
 from .matrix import Matrix
 from .trace import INTEGER, REAL, Recording, Scalar, builder, loop, lower, recording
 
@@ -49,9 +50,11 @@ class Buffer:
 
 
 def can_compile(*tensors: Tensor) -> bool:
-    """Whether compiled code can read these: float64 CPU memory, outside any `torch.func` transform."""
+    """Whether compiled code can read these: float64 on the sweep schedule, outside any `torch.func` transform."""
     try:
-        return all(t.is_cpu and t.dtype == torch.float64 and t.data_ptr() != 0 for t in tensors)
+        return all(
+            settings.sweeps(t.device) and t.dtype == torch.float64 and t.data_ptr() != 0 for t in tensors
+        )
     except RuntimeError:
         return False
 

@@ -12,6 +12,7 @@ from .observations import Observations, Sensor
 from .posterior import PathPosterior
 from .prior import Prior
 from .solver import Solver
+from .stream import Stream
 
 __all__ = [
     "ConvergenceError",
@@ -24,6 +25,7 @@ __all__ = [
     "Sensor",
     "Solver",
     "Splits",
+    "Stream",
     "converge",
     "doubtful_gaps",
     "lay_out",

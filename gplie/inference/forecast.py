@@ -11,21 +11,21 @@ from torch.nn.functional import pad
 
 from ..chain import CoupledSteps, Smoothed, recur, spread
 from ..chain.formulas import reverse
-from ..compiled.algebra import eye, solve, square_root
+from ..compiled.algebra import eye
 from ..compiled.prefix import prefix_scan
+from ..compiled.roots import noise_root
 from ..groups import Group
+from .ensemble import Course, corrections, move
 from .indexing import apply, before, positions, take
-from .prior import Prior, factor_mask, propagators, turn
+from .prior import Prior, propagators, turn
 from .segment import Segment
 
 # Knots are evenly spaced at first, then ever wider apart, so that any horizon takes few of them.
-_FINE_TURN = 0.15
-_FINE_STEPS = 1024
-_GROWTH = 1.03
+_FINE_TURN = 0.25
+_FINE_STEPS = 256
+_GROWTH = 1.08
 _LONGEST_BENT_TURN = 1.0
 _FARTHEST = 1e15
-_PARTICLES = 2048
-_PARTICLES_AT_ONCE = 2**19
 
 
 class Forecast:
@@ -88,7 +88,7 @@ class Forecast:
             coarse = (merged - segment.times[:, _FINE_STEPS, None]).clamp(min=0)
             drift = self._ensemble[1][:, None] * (coarse - before(coarse))[..., None]
             noise = noise + pad(drift[..., None, None], (0, noise.shape[-1] - 1) * 2)
-        root = square_root(noise)
+        root = noise_root(noise)
         shocks = root @ torch.randn(
             *root.shape[:-1], deviations.shape[-1], dtype=root.dtype, device=root.device
         )
@@ -97,18 +97,18 @@ class Forecast:
         mean = self._mean_states(transition)[..., 0]
         mean = (mean + self.prior.mean_velocity[:, None] * merged[..., None]).unsqueeze(-2)
 
-        def move(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
+        def motion(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
             parts = (
                 take(path, take(place, end)) - take(path, take(place, start)) for path in (mean, sampled)
             )
-            return _move(group, *parts, take(segment.is_straight, step)[..., None, None])
+            return move(group, *parts, take(segment.is_straight, step)[..., None, None])
 
         knots = positions(segment.times)
         first = group.retract(segment.poses[:, :1], deviations[:, :dim].mT)
-        moves = torch.cat([first[:, None], move(knots[:, :-1], knots[:, 1:], knots[:, 1:])], 1)
+        moves = torch.cat([first[:, None], motion(knots[:, :-1], knots[:, 1:], knots[:, 1:])], 1)
         (path,) = prefix_scan(lambda earlier, later: [group.compose(earlier[0], later[0])], [moves], -3)
         left = torch.searchsorted(segment.times, times.detach().contiguous(), right=True) - 1
-        rest = move(left, knot_count + positions(times), (left + 1).clamp(max=knot_count - 1))
+        rest = motion(left, knot_count + positions(times), (left + 1).clamp(max=knot_count - 1))
         return group.compose(take(path, left), rest)
 
     def _mean_states(self, transition: Tensor) -> Tensor:
@@ -154,68 +154,12 @@ class Forecast:
         return Smoothed(covariance, *reverse(covariance, *later))
 
     @cached_property
-    @torch.no_grad()
     def _ensemble(self) -> tuple[Tensor, Tensor]:
-        """The correction at each knot, and the rate (P, dim) of the drift that the fine steps showed."""
-        shares = torch.arange(len(self.steps), device=self.steps.device).split(
-            _PARTICLES_AT_ONCE // _PARTICLES
+        segment = self.segment
+        parts = segment.times, segment.increments, segment.is_straight, *self._propagators
+        return corrections(
+            self.group, Course(self.covariance, *parts, self.transition, self.noise), _FINE_STEPS
         )
-        corrections, rates = zip(*map(self._simulate, shares), strict=True)
-        return torch.cat(corrections), torch.cat(rates)
-
-    def _simulate(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Drives the full model and the linear one with the same noise, and compares their spreads.
-
-        Increments do not commute, so the path bends and drifts in ways that the linear model misses. Where
-        it does not, the two agree and the sampling error cancels. The seed is fixed.
-        """
-        group, segment, (dim, order) = self.group, self.segment, self.start.shape[1:]
-        generator = torch.Generator(rows.device).manual_seed(0)
-
-        def white(*shape: int) -> Tensor:
-            half = torch.randn(
-                *shape, _PARTICLES // 2, generator=generator, dtype=torch.float32, device=rows.device
-            )
-            return torch.cat([half, -half], -1).double()
-
-        start = square_root(self.covariance[rows]) @ white(dim * order)
-        linear, local = start[:, :dim].mT, self.prior.local(start.mT).movedim(1, -1)
-        error = group.exp(linear)
-        bends = factor_mask(group, lambda factor: not factor.is_abelian, "dim", rows)
-        corrections, rate = [eye(start, dim).expand(len(rows), -1, -1)], start.new_zeros(len(rows), dim)
-        roots, (carries, mixes) = square_root(self.noise[rows]), self._propagators
-        for k in range(1, self.steps.shape[1]):
-            local = self.transition[rows, k, :, :, 1:] @ local[:, :, 1:] + roots[:, k] @ white(dim, order)
-            deviation, mean = local[:, :, 0].mT, segment.increments[rows, k, None]
-            linear = linear @ carries[rows, k].mT + deviation @ mixes[rows, k].mT
-            if k > _FINE_STEPS:
-                deviation = deviation + (rate * self.steps[rows, k, None]).sqrt()[:, None] * white(dim).T
-            moved = group.compose(
-                error, _move(group, mean, deviation, segment.is_straight[rows, k, None, None])
-            )
-            error = group.between(group.exp(mean), moved)
-            actual = torch.where(bends, group.log(error), linear)
-            spreads = actual.mT @ actual / _PARTICLES, linear.mT @ linear / _PARTICLES
-            corrections.append(_transport(*spreads))
-            if k == _FINE_STEPS:
-                excess = (spreads[0] - spreads[1]).diagonal(dim1=-2, dim2=-1)
-                rate = excess.clamp(min=0) / segment.times[rows, k, None]
-        return torch.stack(corrections, 1), rate
-
-
-def _transport(target: Tensor, source: Tensor) -> Tensor:
-    """The triangular matrix M with M source Mᵀ = target."""
-    return square_root(target) @ solve(source, square_root(source))[0].mT
-
-
-def _move(group: Group, mean: Tensor, deviation: Tensor, is_straight: Tensor) -> Tensor:
-    """One step's motion. Exp of a long turn would coil up the deviation, so a straight step keeps them apart."""
-    bent = group.exp(mean + deviation)
-    if not is_straight.any():
-        return bent
-    angular = deviation.new_tensor(group.angular)
-    apart = group.retract(group.retract(group.exp(mean), deviation * (1 - angular)), deviation * angular)
-    return torch.where(is_straight, apart, bent)
 
 
 def _run_axes(transition: Tensor, shocks: Tensor) -> Tensor:

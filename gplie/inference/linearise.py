@@ -16,9 +16,9 @@ from ..chain import Chain, CoupledSteps, Sites
 from ..compiled.algebra import block, eye, zeros
 from ..groups import Group
 from ..likelihoods import PoseLikelihood, Site
-from .indexing import apply, before, positions
+from .indexing import apply, positions
 from .observations import Knots, Sensor
-from .prior import Prior, as_rows, propagators, turning
+from .prior import Prior, angular_axes, as_rows, propagators, turning
 from .relaxation import solve_fixed_point
 
 # A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
@@ -36,7 +36,7 @@ class Reference(NamedTuple):
     poses: Tensor
     velocities: Tensor
 
-    def select(self, members: Tensor) -> Reference:
+    def select(self, members: Tensor | slice) -> Reference:
         return Reference(self.knots.select(members), self.poses[members], self.velocities[members])
 
 
@@ -63,13 +63,14 @@ class Problem:
                 "IntegratedKernel, or use a Matérn order of 1.5 or more."
             )
         is_loose = knots.is_split.unsqueeze(-1) & turning(prior.group, "dim", knots.times)
-        is_loose[:, 0] = True
+        is_loose[:, 0] = prior.opening is None
         width = _flat_variance(sensors, prior.mean_velocity)
         discretised = prior.discretise(knots.steps)
         transition, noise = (
             part.flatten(-2).clone(memory_format=torch.contiguous_format) for part in discretised
         )
-        noise[:, 0] = prior.space.initial.flatten(-2)
+        if prior.opening is None:
+            noise[:, 0] = prior.space.initial.flatten(-2)
         if prior.intensity is not None:
             noise = noise * prior.level(knots.middles).unsqueeze(-1)
         order = prior.space.size
@@ -114,12 +115,13 @@ class Linearisation:
     def __init__(self, problem: Problem, poses: Tensor, velocities: Tensor) -> None:
         self.problem, self.poses, self.velocities = problem, poses, velocities
         group = problem.prior.group
-        increments = group.difference(before(poses), poses) * problem.is_tied
+        first, start = problem.prior.opening or (poses[:, :1], None)
+        increments = group.difference(torch.cat([first, poses[:, :-1]], 1), poses) * problem.is_tied
         carry, mix = propagators(group, increments, problem.knots.is_split)
         offset = (problem.drift * problem.is_tied - increments).unsqueeze(-1)
         self.steps = CoupledSteps(carry, mix, offset, problem.transition, problem.noise)
         self.sites, self.log_scale = observe(problem, poses, velocities)
-        self.chain = Chain(self.steps, self.sites)
+        self.chain = Chain(self.steps, self.sites, start)
 
     @property
     def reference(self) -> Reference:
@@ -175,6 +177,8 @@ def observe(problem: Problem, poses: Tensor, velocities: Tensor) -> tuple[Sites,
             value = torch.where(is_own[..., None], site.value, value)
             log_scale = torch.where(is_own, site.log_scale, log_scale)
     is_empty = owner < 0
+    if problem.prior.opening is not None:
+        is_empty[:, 0] = True
     value = value.masked_fill(is_empty.unsqueeze(-1), torch.nan).unsqueeze(-1)
     design, noise = (part[(None,) * (4 - part.ndim)] for part in (design, noise))
     return Sites(design, value, noise), torch.where(is_empty, 0.0, log_scale).sum(1)
@@ -204,7 +208,7 @@ def change_group(named: Group, own: Group, poses: Tensor, velocities: Tensor) ->
     change = named.from_decoupled(poses)
     body = apply(change, velocities)
     # Turning the body turns its view of a velocity that is fixed in the world.
-    linear = body * ~torch.tensor(named.angular, device=body.device)
+    linear = body * ~angular_axes(named, body.device)
     swing = named.adjoint(named.exp(linear)) - eye(body, named.dim)
     return body, block([[change, zeros(change, named.dim, named.dim)], [swing, change]])
 
@@ -228,5 +232,5 @@ def _flat_variance(sensors: Sequence[Sensor], like: Tensor) -> Tensor:
             noise = arguments[0].detach().diagonal(dim1=-2, dim2=-1).nan_to_num(0.0).amax(1)
             return noise * (_FLAT if len(sensors) == 1 else _FLAT_WHEN_CARRIED)
     # Positions are taken to be in units in which the first guess is off by less than a thousand.
-    angular = torch.tensor(sensors[0].likelihood.group.angular, device=like.device)
+    angular = angular_axes(sensors[0].likelihood.group, like.device)
     return torch.where(angular, 1.0, torch.full_like(like, 1e4)) * _FLAT_WITHOUT_POSES

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,9 +24,16 @@ _LONGEST_TURN = 1.0
 class ConvergenceError(RuntimeError):
     """Gauss-Newton found no most probable path for the series at the flat indices `members`."""
 
-    def __init__(self, message: str, members: tuple[int, ...] = ()) -> None:
-        super().__init__(message)
-        self.members = members
+    def __init__(self, what: str, members: Iterable[int], batch: int) -> None:
+        self.what, self.members = what, tuple(map(int, members))
+        super().__init__(what, self.members, batch)
+        self._which = f" of series {', '.join(map(str, self.members[:10]))}" if batch > 1 else ""
+
+    def __str__(self) -> str:
+        return (
+            f"The search for the most probable path{self._which} {self.what}. The kernel or the noise is far "
+            "from what the data show, or the data have outliers. gplie.fit finds starting values from the data."
+        )
 
 
 class _Progress(NamedTuple):
@@ -33,44 +42,44 @@ class _Progress(NamedTuple):
     members: Tensor
     poses: Tensor
     velocities: Tensor
-    step: Tensor | None
+    step: Tensor
     length: Tensor
 
 
-def converge(problem: Problem, start: Reference, most_passes: int = _MOST_PASSES) -> Linearisation:
+def converge(problem: Problem, start: Reference) -> Linearisation:
     """The chain at the most probable path. Gradients reach the problem's tensors, not the reference.
 
     A series stops when it has converged, so it gets the answer, and costs the time, that it would alone.
     """
     poses, velocities = start.poses.clone(), start.velocities.clone()
-    everyone = torch.arange(len(poses), device=poses.device)
-    progress, active = (
-        _Progress(everyone, start.poses, start.velocities, None, torch.ones_like(start.knots.times)),
-        problem,
-    )
-    for _ in range(most_passes):
+    batch, members = len(poses), np.arange(len(poses))
+    everyone, length = torch.arange(batch, device=poses.device), torch.ones_like(start.knots.times)
+    active = problem
+    progress = _Progress(everyone, start.poses, start.velocities, torch.zeros_like(velocities), length)
+    for _ in range(_MOST_PASSES):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
             linearisation = Linearisation(active, progress.poses, progress.velocities)
         with torch.no_grad():
             distance, moved = _step(linearisation, progress)
-        distances = distance.cpu()
-        if not distances.isfinite().all():
-            raise _failure(
-                progress.members[~distance.isfinite()], len(poses), "met a value that is not finite"
-            )
+        # The pass's only wait for the device.
+        distances = np.array(distance.tolist())
+        if not np.isfinite(distances).all():
+            raise ConvergenceError("met a value that is not finite", members[~np.isfinite(distances)], batch)
         is_done = distances < 1
         if is_done.all() and active is problem:
             return linearisation
+        del linearisation
         if is_done.any():
             poses[progress.members], velocities[progress.members] = progress.poses, progress.velocities
             if is_done.all():
                 return Linearisation(problem, poses, velocities)
-            going = (~is_done).nonzero()[:, 0].to(poses.device, non_blocking=True)
+            members = members[~is_done]
+            going = (distance < 1).byte().argsort(stable=True)[: len(members)]
             with torch.no_grad():
-                active, moved = active.select(going), _Progress(*(field[going] for field in moved))  # type: ignore[index]
+                active, moved = active.select(going), _Progress._make(field[going] for field in moved)
         progress = moved
-    raise _failure(progress.members, len(poses), f"did not converge in {most_passes} passes")
+    raise ConvergenceError(f"did not converge in {_MOST_PASSES} passes", members, batch)
 
 
 def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _Progress]:
@@ -85,7 +94,7 @@ def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _P
         / (deviations(linearisation.chain, group.dim) + floor)
         * linearisation.problem.is_real.unsqueeze(-1)
     )
-    length = progress.length if progress.step is None else secant_length(progress.step, step, progress.length)
+    length = secant_length(progress.step, step, progress.length)
     if any(group.angular):
         length = torch.minimum(length, _LONGEST_TURN / turn(group, change).amax(1, keepdim=True))
     # Padding follows the last real knot, so that it changes nothing.
@@ -99,13 +108,3 @@ def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _P
         )
         distance = torch.maximum(distance, shift / (100 * _TOLERANCE))
     return distance, _Progress(progress.members, moved, velocities, step, length)
-
-
-def _failure(members: Tensor, batch: int, what: str) -> ConvergenceError:
-    indices = tuple(members.tolist())
-    which = f" of series {', '.join(map(str, indices[:10]))}" if batch > 1 else ""
-    return ConvergenceError(
-        f"The search for the most probable path{which} {what}. The kernel or the noise is far from what the "
-        "data show, or the data have outliers. gplie.fit finds starting values from the data.",
-        indices,
-    )

@@ -22,7 +22,7 @@ class Sensor(NamedTuple):
     values: Tensor
     arguments: tuple[Tensor, ...]
 
-    def select(self, members: Tensor) -> Sensor:
+    def select(self, members: Tensor | slice) -> Sensor:
         return Sensor(self.likelihood, self.values[members], tuple(a[members] for a in self.arguments))
 
     def rows(self, index: Tensor) -> Sensor:
@@ -49,7 +49,7 @@ class Knots(NamedTuple):
     def middles(self) -> Tensor:
         return (self.times + before(self.times)) / 2
 
-    def select(self, members: Tensor) -> Knots:
+    def select(self, members: Tensor | slice) -> Knots:
         return Knots(*(field[members] for field in self))
 
     def readings(self, index: int, sensor: Sensor) -> Sensor:

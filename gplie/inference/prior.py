@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..chain import Start
 from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate
@@ -33,6 +34,9 @@ class Prior:
     mean_velocity: Tensor
     #: Times (B, J) and the logarithms (B, J, 1 or dim) of a factor on the driving noise at them.
     intensity: tuple[Tensor, Tensor] | None = None
+    #: In place of a flat start: a pose (B, 1, width) and the law about it of the chain's state at the first
+    #: knot, given that knot's reading and all earlier ones.
+    opening: tuple[Tensor, Start] | None = None
 
     @classmethod
     def build(
@@ -55,12 +59,18 @@ class Prior:
         space = replace(space, drift=drift, diffusion=diffusion, initial=initial, rate=rate)
         return cls(group, space, flat(mean_velocity, 0))
 
-    def select(self, members: Tensor) -> Prior:
+    def select(self, members: Tensor | slice) -> Prior:
         fields = {
             name: getattr(self.space, name)[members] for name in ("drift", "diffusion", "initial", "rate")
         }
         intensity = self.intensity and (self.intensity[0][members], self.intensity[1][members])
-        return Prior(self.group, replace(self.space, **fields), self.mean_velocity[members], intensity)
+        opening = self.opening and (
+            self.opening[0][members],
+            Start(*(part[members] for part in self.opening[1])),
+        )
+        return Prior(
+            self.group, replace(self.space, **fields), self.mean_velocity[members], intensity, opening
+        )
 
     def level(self, times: Tensor) -> Tensor:
         """The factor (B, K, 1 or dim) on the noise of the steps whose middles are at `times` (B, K)."""
@@ -106,7 +116,14 @@ def as_rows(per_axis: Tensor) -> Tensor:
 
 def turn(group: Group, tangent: Tensor) -> Tensor:
     """The size (…) of a tangent's angular part."""
-    return (tangent * tangent.new_tensor(group.angular)).norm(dim=-1)
+    return (tangent * angular_axes(group, tangent.device)).norm(dim=-1)
+
+
+@cache
+@torch.inference_mode(False)
+def angular_axes(group: Group, device: torch.device) -> Tensor:
+    """Kept on the device, since every copy to it would wait for the work before."""
+    return torch.tensor(group.angular, device=device)
 
 
 def factor_mask(group: Group, chosen: Any, size: str, like: Tensor) -> Tensor:

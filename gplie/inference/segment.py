@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..chain import Smoothed, recur, sample_deviations
 from ..chain.formulas import reverse
-from ..compiled.algebra import block, eye, solve, square_root, symmetric
+from ..compiled.algebra import block, eye, solve, symmetric
 from ..compiled.matrixwise import map_matrices
+from ..compiled.roots import noise_root
 from .indexing import apply, before, take
 from .prior import Prior, as_rows, propagators
 
@@ -161,7 +162,7 @@ class Points:
         bridge = _bridge(
             self.prior, torch.where(follows, self.times - before(self.times), self.elapsed), self.remaining
         )
-        root = square_root(bridge.covariance * self._level)
+        root = noise_root(bridge.covariance * self._level)
         white = torch.randn(*root.shape[:-1], knots.shape[-1], dtype=root.dtype, device=root.device)
         carry = bridge.kept @ bridge.first * follows[..., None, None, None]
         wiggle = recur(carry.transpose(1, 2), (root @ white).transpose(1, 2)).transpose(1, 2)[..., 0, :]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from .chunks import log_evidence
 from .layout import Splits, angular_spread, lay_out
 from .linearise import Linearisation, Problem, Reference
 from .loop import ConvergenceError, converge
@@ -16,6 +19,8 @@ from .prior import Prior, turn
 # Knots are laid again when the prior's reach over the longest step has changed by this factor.
 _OUTGROWN = 2.0
 _NEGLIGIBLE_TURN = 0.05
+
+T = TypeVar("T")
 
 
 class Solver:
@@ -29,26 +34,35 @@ class Solver:
         self._reach: Tensor | None = None
 
     def solve(self, prior: Prior, sensors: Sequence[Sensor]) -> Linearisation:
+        def search(start: Reference) -> tuple[Linearisation, Reference]:
+            solution = converge(Problem.build(prior, sensors, start.knots), start)
+            return solution, solution.reference
+
+        result, self.reference = self._from_best_start(prior, sensors, search)
+        return result
+
+    def log_evidence(self, prior: Prior, sensors: Sequence[Sensor]) -> Tensor:
+        result, self.reference = self._from_best_start(prior, sensors, partial(log_evidence, prior, sensors))
+        return result
+
+    def _from_best_start(
+        self, prior: Prior, sensors: Sequence[Sensor], search: Callable[[Reference], T]
+    ) -> T:
         if self.reference is not None and (self.hold_knots or not self._is_outgrown(prior)):
             try:
-                return self._converge(prior, sensors, self.reference)
+                return search(self.reference)
             except ConvergenceError:
                 if self.hold_knots:
                     raise
         self._reach = self._measure_reach(prior)
         start = lay_out(prior, sensors, self.data, self.splits)
         try:
-            return self._converge(prior, sensors, start)
+            return search(start)
         except ConvergenceError:
             cautious = lay_out(prior, sensors, self.data, Splits.LOST)
             if cautious.knots.is_split.sum() <= start.knots.is_split.sum():
                 raise
-            return self._converge(prior, sensors, cautious)
-
-    def _converge(self, prior: Prior, sensors: Sequence[Sensor], start: Reference) -> Linearisation:
-        solution = converge(Problem.build(prior, sensors, start.knots), start)
-        self.reference = solution.reference
-        return solution
+            return search(cautious)
 
     def _is_outgrown(self, prior: Prior) -> bool:
         if self._reach is None or not any(prior.group.angular):

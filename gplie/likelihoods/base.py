@@ -50,6 +50,8 @@ class LieLikelihood(gpytorch.likelihoods.Likelihood):
     observes_velocity = False
     #: Whether the site's design or noise changes enough with the reference to matter to gradients.
     has_moving_curvature = True
+    #: Whether `site` uses parameters other than its arguments.
+    has_hidden_parameters = False
 
     def __init__(self, group: Group, width: int) -> None:
         if not isinstance(group, Group):

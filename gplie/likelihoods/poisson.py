@@ -23,6 +23,8 @@ class PoissonLikelihood(LieLikelihood):
     it is a `Module`, its parameters are learned with the model's. `bin_width` is a number or (..., N).
     """
 
+    has_hidden_parameters = True
+
     def __init__(self, group: Group, tuning: Callable[[Tensor], Tensor], bin_width: Any = 1.0) -> None:
         super().__init__(group, 0)
         self.tuning = tuning

@@ -30,7 +30,7 @@ class LieMarginalLogLikelihood(gpytorch.mlls.MarginalLogLikelihood):
 
 def log_prior(model: gpytorch.Module, like: Tensor) -> Tensor:
     """The log-density of the hyperparameters, for each series that uses them."""
-    total = like.new_zeros(())
+    total = torch.zeros_like(like)
     for _, module, prior, closure, _ in model.named_priors():
         density = prior.log_prob(closure(module))
         total = total + density.reshape(*density.shape[: len(series_shape(module))], -1).sum(-1)

@@ -64,6 +64,13 @@ class Clock:
         wide = stamps.double() if stamps.is_floating_point() else stamps.long()
         return (wide - self.origin * ticks).double() / ticks
 
+    def stamps(self, seconds: Tensor) -> Tensor:
+        """Numbers that `seconds` turns into these. Nanoseconds are integers, since float64 cannot hold them."""
+        ticks = _TICKS_A_SECOND[self.unit or "s"]
+        if self.unit == "ns":
+            return (seconds * ticks).round().long() + self.origin * ticks
+        return (seconds + self.origin) * ticks
+
 
 def rounding(times: Any, unit: str | None) -> float:
     """The spacing in seconds of the stamps' dtype at their largest value. Zero for integers."""

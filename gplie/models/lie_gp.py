@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gpytorch
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +16,7 @@ from .. import kernels
 from ..distributions import WrappedNormal
 from ..groups import Group
 from ..inference import (
+    ConvergenceError,
     Linearisation,
     Observations,
     PathPosterior,
@@ -22,19 +26,23 @@ from ..inference import (
     Sensor,
     Solver,
     Splits,
+    Stream,
 )
 from ..likelihoods import LieLikelihood, PoseLikelihood
-from ..likelihoods.base import clean_poses
 from ..likelihoods.parameters import register_constant
 from .clock import Clock, require_precision
 from .intensity import Intensity
 from .posterior import Arrangement, LiePosterior
+from .recording import Recording
 from .series import Series, as_tensor, broadcast
 from .summary import Summary
 
 _LARGEST_COMPARED_TENSOR = 4096
 # A far forecast needs its time only to this part of the way there.
 _FORECAST_PRECISION = 0.005
+_FINEST_QUERY = 0.005
+_TIMES_FOR_A_SCALE = 64
+_NO_CACHE = dict.fromkeys(("solver", "_data", "_batch", "_fingerprint", "_solved", "_stream"))
 
 
 class PriorAt(NamedTuple):
@@ -42,12 +50,6 @@ class PriorAt(NamedTuple):
 
     model: LieGP
     times: Any
-
-
-class _Solved(NamedTuple):
-    fingerprint: list[Any]
-    reference: Reference
-    posterior: PathPosterior
 
 
 class LieGP(gpytorch.models.GP):
@@ -65,6 +67,15 @@ class LieGP(gpytorch.models.GP):
 
     Results have the dtype and device of `poses`. All arithmetic is in float64.
     """
+
+    #: Holds the knots and the last path while the model trains.
+    solver: Solver | None
+    _data: Observations | None
+    _batch: torch.Size
+    _fingerprint: list[Any] | None
+    _solved: tuple[Reference, PathPosterior] | None
+    _stream: Stream | None
+    _updates: list[Series]
 
     def __init__(
         self,
@@ -92,53 +103,78 @@ class LieGP(gpytorch.models.GP):
         poses = as_tensor(poses, "poses")
         register_constant(self, "mean_velocity", mean_velocity, self.group.dim)
         self.register_buffer("_like", poses.new_zeros(0).detach(), persistent=False)
-        self._clock = Clock.starting_at(times, time_unit)
-        self._series: list[Series] = []
-        self._initial_path: Tensor | None = None
+        #: What `gplie.fit` found on the way, as plain values.
+        self.fit_report: dict[str, Any] = {}
+        self._recording, self._updates = Recording(Clock.starting_at(times, time_unit)), []
         self.to(poses.device, poses.dtype)
         self.set_train_data(times, poses, initial_path)
 
     def set_train_data(self, times: Any, poses: Any, initial_path: Any = None) -> None:
         """Replaces the first sensor's observations, and keeps the hyperparameters."""
-        series = Series.read(
-            times, as_tensor(poses, "poses").detach().to(self._like.device), self.likelihood, self._clock
-        )
-        is_empty = series.values.isnan().any(-1).all(-1)
-        if is_empty.any():
-            which = (
-                f" in series {', '.join(map(str, is_empty.nonzero()[0].tolist()))}" if is_empty.ndim else ""
-            )
-            raise ValueError(f"There is no valid pose{which}: at least one row must be free of NaN.")
-        if initial_path is not None:
-            initial_path = self._read_initial_path(initial_path, series)
-        everything = [series, *self._series[1:]]
-        self._batch_shape(everything, self.covar_module.state_space(), self._site_arguments())
-        self._series, self._initial_path = everything, initial_path
+        series = Series(*(part.detach() for part in self._read(times, poses, self.likelihood)))
+        recording = self.recording.with_first(series, self.group, initial_path)
+        self._batch_shape(recording, self.covar_module.state_space(), self._site_arguments())
+        self._recording = recording
         self._clear_cache()
 
     def add_sensor(self, times: Any, observations: Any, likelihood: LieLikelihood) -> None:
         """Lets another sensor, with its own times, observe the same path. It joins the evidence too."""
         if _require_likelihood(likelihood).group != self.group:
             raise ValueError(f"The sensor is on {likelihood.group}, and the model on {self.group}.")
-        values = as_tensor(observations, "observations").detach().to(self._like.device)
-        series = Series.read(times, values, likelihood, self._clock)
-        broadcast(model=self.batch_shape, sensor=series.times.shape[:-1])
+        series = Series(*(part.detach() for part in self._read(times, observations, likelihood)))
+        recording = replace(self.recording, series=(*self.recording.series, series))
+        arguments = [*self._site_arguments(), likelihood.site_arguments()]
+        self._batch_shape(recording, self.covar_module.state_space(), arguments)
         self.other_likelihoods.append(likelihood.to(self._like))
-        self._series.append(series)
+        self._recording = recording
         self._clear_cache()
+
+    def update(self, time: Any, pose: Any) -> None:
+        """Adds a pose (..., width) at a time (...), at a cost that does not grow with the past.
+
+        Queries near the newest poses, or after them, then cost as little. Nothing is forgotten: a query
+        further back, or a pose that arrives that late, smooths the whole series again.
+        """
+        with torch.inference_mode(False), torch.no_grad():
+            poses = as_tensor(pose, "pose")
+            poses = poses.unsqueeze(-2 if poses.shape[-1:] == (self.group.width,) else -1)
+            row = self._read(
+                time[..., None] if isinstance(time, Tensor) else np.asarray(time)[..., None],
+                poses,
+                self.likelihood,
+            )
+            stream = self._current_stream() or self._open_stream()
+            if broadcast(model=self._batch, pose=row.times.shape[:-1]) != self._batch:
+                raise ValueError(
+                    f"Expected a pose for each series of {tuple(self._batch)}, got {tuple(poses.shape)}."
+                )
+            self._updates.append(row)
+            self._data = self._solved = self._stream = self.solver = None
+            flat = row.flat(self._batch)
+            if stream.accepts(flat.times):
+                # If the window cannot be solved, the next query meets the same failure on the whole series.
+                with suppress(ConvergenceError):
+                    stream.append(*flat)
+                    self._stream = stream
+
+    @property
+    def recording(self) -> Recording:
+        if self._updates:
+            self._recording, self._updates = self._recording.extended(self._updates), []
+        return self._recording
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
-        """The first sensor's times, in float64 seconds."""
-        return (self._series[0].times + self._clock.origin,)
+        """The first sensor's times, as numbers in the model's time unit."""
+        return (self.recording.clock.stamps(self.recording.series[0].times),)
 
     @property
     def train_targets(self) -> Tensor:
-        return self._series[0].values.to(self._like.dtype)
+        return self.recording.series[0].values.to(self._like.dtype)
 
     @property
     def batch_shape(self) -> torch.Size:
-        return self._batch_shape(self._series, self.covar_module.state_space(), self._site_arguments())
+        return self._batch_shape(self.recording, self.covar_module.state_space(), self._site_arguments())
 
     def __call__(self, times: Any, observation_noise: bool = False) -> Any:
         """In training mode, the prior for `LieMarginalLogLikelihood`. Otherwise the differentiable posterior."""
@@ -152,37 +188,34 @@ class LieGP(gpytorch.models.GP):
     def relative(self, t_from: Any, t_to: Any) -> WrappedNormal:
         """The law of g(t_from)⁻¹ g(t_to). The two ends' errors are correlated, and largely cancel."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
-            path, batch = self._path()
-            ends = torch.broadcast_tensors(self._read_query(t_from, path), self._read_query(t_to, path))
-            arrangement = Arrangement(batch, ends[0].shape or torch.Size([1]))
+            ends = torch.broadcast_tensors(self._read_query(t_from), self._read_query(t_to))
+            path = self._path(torch.minimum(*ends))
+            arrangement = Arrangement(self._batch, ends[0].shape or torch.Size([1]))
             mean, covariance = path.relative(self.group, *map(arrangement.flatten, ends))
             results = [arrangement.restore(part).to(self._like.dtype) for part in (mean, covariance)]
             if not ends[0].ndim:
                 results = [part.squeeze(len(arrangement.shape) - 1) for part in results]
-            return WrappedNormal(self.group, *results)
+            return WrappedNormal(self.group, results[0], results[1], validate_args=False)
 
     def log_evidence(self, times: Any = None, poses: Any = None) -> tuple[Tensor, Tensor]:
         """The log-evidence of all observations given a first pose, and their number, each of the batch's shape.
 
         `times` and `poses` stand in for the first sensor's own.
         """
-        series = self._series
+        recording = self.recording
         if poses is not None:
-            given = Series.read(
-                times, as_tensor(poses, "poses").to(self._like.device), self.likelihood, self._clock
-            )
-            series = [given, *series[1:]]
-        batch, prior, sensors, data = self._assemble(series)
-        if data is not self._data:
-            solver = Solver(data)
-        else:
+            given = self._read(times, poses, self.likelihood)
+            recording = replace(recording, series=(given, *recording.series[1:]))
+        batch, prior, sensors, data = self._assemble(recording)
+        if data is self._data:
             solver = self.solver = self.solver or Solver(data)
-        evidence = solver.solve(prior, sensors).log_evidence()
-        return evidence.view(batch).to(self._like.dtype), data.count.view(batch)
+        else:
+            solver = Solver(data)
+        return solver.log_evidence(prior, sensors).view(batch).to(self._like.dtype), data.count.view(batch)
 
     def assemble(self) -> tuple[Prior, list[Sensor], Observations]:
         """The model as `gplie.inference` takes it: plain float64 tensors with one batch axis."""
-        return self._assemble(self._series)[1:]
+        return self._assemble(self.recording)[1:]
 
     def summary(self) -> Summary:
         """The prior and its hyperparameters. Print it to read it."""
@@ -196,74 +229,91 @@ class LieGP(gpytorch.models.GP):
                     f"observation_noise needs a sensor of poses, not {type(self.likelihood).__name__}."
                 )
             noise = self.likelihood.typical_covariance()
-        path, batch = self._path()
-        seconds = torch.atleast_1d(self._read_query(times, path))
-        if seconds.ndim == len(batch) + 2 and seconds.shape[-1] == 1:
+        seconds = torch.atleast_1d(self._read_query(times))
+        path = self._path(seconds)
+        if seconds.ndim == len(self._batch) + 2 and seconds.shape[-1] == 1:
             seconds = seconds.squeeze(-1)
-        return LiePosterior(path, self.group, seconds, batch, self._like.dtype, noise)
+        return LiePosterior(path, self.group, seconds, self._batch, self._like.dtype, noise)
 
-    def _read_query(self, times: Any, path: PathPosterior) -> Tensor:
-        seconds = self._clock.seconds(times).to(self._like.device)
+    def _read(self, times: Any, values: Any, likelihood: LieLikelihood) -> Series:
+        values = as_tensor(values, "poses").to(self._like.device)
+        return Series.read(times, values, likelihood, self._recording.clock)
+
+    def _read_query(self, times: Any) -> Tensor:
+        clock, known = self._recording.clock, self._recording.series[0]
+        seconds = clock.seconds(times).to(self._like.device)
         if not seconds.isfinite().all():
             raise ValueError("The times asked for must be finite, and one is NaN or infinite.")
         if seconds.numel():
-            farthest = (seconds.detach() - path.segment.times[0, 0]).abs().max()
-            require_precision(
-                times,
-                self._clock.unit,
-                max(float(path.typical_step.min()), _FORECAST_PRECISION * float(farthest)),
-            )
+            own = known.times.flatten()[:_TIMES_FOR_A_SCALE]
+            own = own[own.isfinite()]
+            farthest = float((seconds.detach() - own.median()).abs().max()) if len(own) else math.inf
+            require_precision(times, clock.unit, max(_FORECAST_PRECISION * farthest, _FINEST_QUERY))
         return seconds
 
-    def _path(self) -> tuple[PathPosterior, torch.Size]:
+    def _path(self, seconds: Tensor) -> PathPosterior:
         """The posterior under the present hyperparameters, however the model came by them."""
-        fingerprint = [_fingerprint(tensor) for tensor in (*self.parameters(), *self.buffers())]
-        if self._solved is None or self._solved.fingerprint != fingerprint:
-            with torch.inference_mode(False), torch.no_grad():
-                _, prior, sensors, data = self._assemble(self._series)
-                solution = Solver(data, Splits.LOST).solve(prior, sensors)
-                self._solved = _Solved(
-                    fingerprint, solution.reference, PathPosterior(solution, data.typical_step)
-                )
-        if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.parameters())):
-            return self._solved.posterior, self._batch
-        batch, prior, sensors, data = self._assemble(self._series)
-        knots, poses, velocities = self._solved.reference
-        solution = Linearisation(Problem.build(prior, sensors, knots), poses, velocities)
-        return PathPosterior(solution, data.typical_step), batch
+        needs_graph = torch.is_grad_enabled() and any(
+            parameter.requires_grad for parameter in self.parameters()
+        )
+        with torch.inference_mode(False), torch.no_grad():
+            stream = self._current_stream()
+            if (
+                stream
+                and self._solved is None
+                and not needs_graph
+                and seconds.numel()
+                and stream.accepts(seconds.min())
+            ):
+                return stream.posterior()
+            if self._solved is None:
+                solution = self._solve()
+                self._solved = solution.reference, PathPosterior(solution, self.assemble()[2].typical_step)
+        (knots, poses, velocities), posterior = self._solved
+        if not needs_graph:
+            return posterior
+        prior, sensors, _ = self.assemble()
+        return PathPosterior(
+            Linearisation(Problem.build(prior, sensors, knots), poses, velocities), posterior.typical_step
+        )
 
-    def _assemble(self, series: list[Series]) -> tuple[torch.Size, Prior, list[Sensor], Observations]:
+    def _solve(self) -> Linearisation:
+        prior, sensors, data = self.assemble()
+        return Solver(data, Splits.LOST).solve(prior, sensors)
+
+    def _current_stream(self) -> Stream | None:
+        """Drops what was solved under other hyperparameters, and gives the stream if there still is one."""
+        fingerprint = [_fingerprint(tensor) for tensor in (*self.parameters(), *self.buffers())]
+        if fingerprint != self._fingerprint:
+            self._fingerprint, self._solved, self._stream = fingerprint, None, None
+        return self._stream
+
+    def _open_stream(self) -> Stream:
+        sensors = self.assemble()[1]
+        is_plain = len(sensors) == 1 and self.recording.initial_path is None
+        if not (
+            is_plain and isinstance(self.likelihood, PoseLikelihood) and sensors[0].arguments[0].shape[1] == 1
+        ):
+            raise ValueError("update needs a model with one sensor, of poses that all have the same noise.")
+        return Stream(self._solve(), sensors[0])
+
+    def _assemble(self, recording: Recording) -> tuple[torch.Size, Prior, list[Sensor], Observations]:
         space, arguments = self.covar_module.state_space(), self._site_arguments()
-        batch = self._batch_shape(series, space, arguments)
-        flat = [part.flat(batch) for part in series]
-        sensors = [
-            Sensor(
-                likelihood,
-                part.values,
-                tuple(a.double().expand(*batch, -1, -1, -1).reshape(-1, *a.shape[-3:]) for a in own),
-            )
-            for likelihood, part, own in zip(self._likelihoods, flat, arguments, strict=True)
-        ]
-        is_own = series[0] is self._series[0] or series[0].matches(self._series[0])
+        batch = self._batch_shape(recording, space, arguments)
+        sensors = recording.sensors(batch, [self.likelihood, *self.other_likelihoods], arguments)
+        is_own = recording is self.recording or recording.series[0].matches(self.recording.series[0])
         data = self._data if is_own and batch == self._batch else None
         if data is None:
-            guess = self._initial_path
-            if guess is not None:
-                guess = guess.expand(*batch, -1, -1).reshape(-1, *guess.shape[-2:])
-            with torch.no_grad():
-                data = Observations.merge(
-                    self.prior_group, [part.times.detach() for part in flat], sensors, guess
-                )
+            data = recording.merge(self.prior_group, batch, sensors)
             if is_own:
-                self._clear_cache()
-                self._data, self._batch = data, batch
+                self._data, self._batch, self.solver = data, batch, None
         prior = Prior.build(self.prior_group, space, self.mean_velocity.double(), batch, data)
         if self.intensity is not None:
             prior = replace(prior, intensity=self.intensity.flat(batch))
         return batch, prior, sensors, data
 
     def _batch_shape(
-        self, series: list[Series], space: Any, arguments: list[tuple[Tensor, ...]]
+        self, recording: Recording, space: Any, arguments: list[tuple[Tensor, ...]]
     ) -> torch.Size:
         axes = space.batch_shape
         if axes and axes[-1] not in (1, self.group.dim):
@@ -271,56 +321,25 @@ class LieGP(gpytorch.models.GP):
                 f"The kernel's batch shape must end in 1 or {self.group.dim}, the tangent axes of {self.group}; "
                 f"got {tuple(axes)}."
             )
-        shapes = {"kernel": axes[:-1], "mean_velocity": self.mean_velocity.shape[:-1]}
-        for index, (part, own) in enumerate(zip(series, arguments, strict=True)):
-            suffix, length = f" {index}" if index else "", part.times.shape[-1]
-            shapes[f"observations{suffix}"] = part.times.shape[:-1]
-            for place, argument in enumerate(own):
-                if argument.shape[-3] not in (1, length):
-                    name = type(self._likelihoods[index]).__name__
-                    raise ValueError(
-                        f"{name} has values for {argument.shape[-3]} rows, and there are {length} times."
-                    )
-                shapes[f"likelihood{suffix}" + "'" * place] = argument.shape[:-3]
-        return broadcast(**shapes)
-
-    @property
-    def _likelihoods(self) -> list[LieLikelihood]:
-        return [self.likelihood, *self.other_likelihoods]
+        own = {"kernel": axes[:-1], "mean_velocity": self.mean_velocity.shape[:-1]}
+        return broadcast(**own, **recording.batch_shapes(arguments))
 
     def _site_arguments(self) -> list[tuple[Tensor, ...]]:
-        return [likelihood.site_arguments() for likelihood in self._likelihoods]
-
-    def _read_initial_path(self, path: Any, series: Series) -> Tensor:
-        path = as_tensor(path, "initial_path").detach().to(series.values)
-        expected = (series.times.shape[-1], self.group.width)
-        if (
-            path.shape[-2:] != expected
-            or not (path.isfinite() | series.values.isnan().any(-1, keepdim=True)).all()
-        ):
-            raise ValueError(
-                f"initial_path must be finite, of shape (..., {expected[0]}, {expected[1]}); got {tuple(path.shape)}."
-            )
-        return clean_poses(self.group, path).clone()
+        return [likelihood.site_arguments() for likelihood in (self.likelihood, *self.other_likelihoods)]
 
     def _clear_cache(self) -> None:
         """GPyTorch calls this on a change of mode and when a state dict is loaded."""
-        self.solver: Solver | None = None
-        self._solved: _Solved | None = None
-        self._data: Observations | None = None
-        self._batch = torch.Size()
+        self.__dict__.update(_NO_CACHE)
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         # The data follow the model to another device, but never to a coarser dtype.
         super()._apply(fn, *args, **kwargs)
-        device = self._like.device
-        self._series = [Series(*(tensor.to(device) for tensor in part)) for part in self._series]
-        self._initial_path = None if self._initial_path is None else self._initial_path.to(device)
+        self._recording = self.recording.to(self._like.device)
         self._clear_cache()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "solver": None, "_solved": None, "_data": None}
+        return {**self.__dict__, **_NO_CACHE}
 
 
 def _require_likelihood(likelihood: Any) -> LieLikelihood:

@@ -80,11 +80,11 @@ class Series(NamedTuple):
         return cls(seconds.clone(), likelihood.clean(values).clone())
 
     def matches(self, other: Series) -> bool:
-        """Whether the two hold the same numbers, NaN included."""
-        pairs = zip(self, other, strict=True)
-        return all(
-            a.shape == b.shape and torch.equal(a.view(torch.int64), b.view(torch.int64)) for a, b in pairs
-        )
+        """Whether the two hold the same rows, but for the rounding of quaternions that are normalised again."""
+        if self.values.shape != other.values.shape:
+            return False
+        pairs = zip(self, other, (0.0, 1e-15), strict=True)
+        return all(torch.allclose(a, b, rtol=tolerance, atol=0, equal_nan=True) for a, b, tolerance in pairs)
 
     def flat(self, batch: torch.Size) -> Series:
         length, width = self.values.shape[-2:]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..chain import Chain, Steps, recur
 from ..compiled.algebra import symmetric
-from ..statespace import noise_root
+from ..compiled.roots import noise_root
 from .inputs import broadcast, flat_positions, invert, join_times, take_rows
 from .observations import require_definite, scalar_sites
 from .ranges import Step, compose_ranges

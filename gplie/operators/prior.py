@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from gpytorch.lazy import LazyEvaluatedKernelTensor
@@ -64,11 +63,7 @@ def steps_from(space: StateSpace, start: float | None, times: Tensor) -> Steps:
     """The chain through sorted times, for a state that has its initial covariance at `start`."""
     if start is not None:
         space = space.advanced(times[..., 0] - start)
-    # To write out its steps, the chain needs the first one to have all the batch axes.
-    batch = broadcast(
-        times.shape[:-1], *(m.shape[:-2] for m in (space.drift, space.diffusion, space.initial))
-    )
-    return (replace(space, initial=space.initial.expand(*batch, -1, -1)) if batch else space).steps(times)
+    return space.steps(times)
 
 
 def _interchangeable(first: Tensor, second: Tensor) -> bool:

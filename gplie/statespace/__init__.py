@@ -6,7 +6,6 @@ from .matern import matern
 from .model import MOST_STATES, Role, StateSpace, brownian, constant
 from .oscillators import oscillator, periodic
 from .rbf import rbf
-from .roots import noise_root
 from .steps import SdeSteps
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "constant",
     "discretise",
     "matern",
-    "noise_root",
     "oscillator",
     "periodic",
     "rbf",

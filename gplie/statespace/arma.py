@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import block, eye, square_root, symmetric
+from ..compiled.roots import noise_root
 from .model import StateSpace
-from .roots import noise_root
 
 # A history of 2⁶⁴ samples. Each doubling squares what is left of the first state's influence.
 _MOST_DOUBLINGS = 64

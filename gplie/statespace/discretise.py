@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import settings
 from ..compiled.algebra import eye, symmetric
 from ..compiled.launch import allocate, can_compile, launch
 from ..compiled.trace import Scalar, loop
@@ -22,7 +21,7 @@ def discretise(
 
     `rate` (...) bounds the drift's eigenvalues, and `depth` the number of states that noise passes through.
     """
-    if not (settings.sweeps(steps.device) and can_compile(drift, diffusion, steps)):
+    if not can_compile(drift, diffusion, steps):
         return _discretise_in_torch(drift, diffusion, rate, depth, steps)
     batch = torch.broadcast_shapes(drift.shape[:-2], diffusion.shape[:-2], rate.shape, steps.shape[:-1])
     size, length = drift.shape[-1], steps.shape[-1]

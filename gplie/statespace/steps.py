@@ -35,8 +35,10 @@ class SdeSteps(NamedTuple):
         steps = self.times[..., 0, 0].diff()
         matrices = self.drift[..., 0, :, :], self.diffusion[..., 0, :, :]
         transition, noise = discretise(*matrices, self.rate[..., 0, 0, 0], self.depth, steps)
-        transition = torch.cat([torch.zeros_like(self.initial), transition], -3)
-        return transition, torch.zeros_like(self.initial[..., :1]), torch.cat([self.initial, noise], -3)
+        batch = torch.broadcast_shapes(noise.shape[:-3], self.initial.shape[:-3])
+        initial, transition, noise = (m.expand(*batch, -1, -1, -1) for m in (self.initial, transition, noise))
+        transition = torch.cat([torch.zeros_like(initial), transition], -3)
+        return transition, torch.zeros_like(initial[..., :1]), torch.cat([initial, noise], -3)
 
     def reader(self, length: Any, gradients: Any) -> Reader:
         return _SdeReader(self, length, gradients)

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import square_root
+from .algebra import square_root
 
 _NEGLIGIBLE = 1e-15
 
