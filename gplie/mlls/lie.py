@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import gpytorch
+import torch
 from torch import Tensor
 
 from ..likelihoods import LieLikelihood
