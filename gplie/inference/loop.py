@@ -12,12 +12,12 @@ from torch import Tensor
 from .indexing import take
 from .linearise import Linearisation, Problem, Reference, deviations
 from .prior import turn
-from .relaxation import secant_length
+from .relaxation import Pace
 
 # Converged means that no pose would move by more than this many of its standard deviations.
 _TOLERANCE = 2e-5
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
-_MOST_PASSES = 300
+_MOST_PASSES = 1000
 _LONGEST_TURN = 1.0
 
 
@@ -42,8 +42,11 @@ class _Progress(NamedTuple):
     members: Tensor
     poses: Tensor
     velocities: Tensor
-    step: Tensor
-    length: Tensor
+    pace: Pace
+
+    def select(self, index: Tensor) -> _Progress:
+        pace = Pace(*(field[index] for field in self.pace))
+        return _Progress(self.members[index], self.poses[index], self.velocities[index], pace)
 
 
 def converge(problem: Problem, start: Reference) -> Linearisation:
@@ -53,9 +56,8 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
     """
     poses, velocities = start.poses.clone(), start.velocities.clone()
     batch, members = len(poses), np.arange(len(poses))
-    everyone, length = torch.arange(batch, device=poses.device), torch.ones_like(start.knots.times)
-    active = problem
-    progress = _Progress(everyone, start.poses, start.velocities, torch.zeros_like(velocities), length)
+    active, everyone = problem, torch.arange(batch, device=poses.device)
+    progress = _Progress(everyone, start.poses, start.velocities, Pace.fresh(velocities))
     for _ in range(_MOST_PASSES):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
@@ -77,7 +79,7 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
             members = members[~is_done]
             going = (distance < 1).byte().argsort(stable=True)[: len(members)]
             with torch.no_grad():
-                active, moved = active.select(going), _Progress._make(field[going] for field in moved)
+                active, moved = active.select(going), moved.select(going)
         progress = moved
     raise ConvergenceError(f"did not converge in {_MOST_PASSES} passes", members, batch)
 
@@ -94,7 +96,8 @@ def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _P
         / (deviations(linearisation.chain, group.dim) + floor)
         * linearisation.problem.is_real.unsqueeze(-1)
     )
-    length = secant_length(progress.step, step, progress.length)
+    pace = progress.pace.next(step)
+    length = pace.length
     if any(group.angular):
         length = torch.minimum(length, _LONGEST_TURN / turn(group, change).amax(1, keepdim=True))
     # Padding follows the last real knot, so that it changes nothing.
@@ -107,4 +110,4 @@ def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _P
             velocities.abs().amax((1, 2)) + 1e-300
         )
         distance = torch.maximum(distance, shift / (100 * _TOLERANCE))
-    return distance, _Progress(progress.members, moved, velocities, step, length)
+    return distance, _Progress(progress.members, moved, velocities, pace._replace(length=length))
