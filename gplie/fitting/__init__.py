@@ -1,6 +1,6 @@
 """Starting values, optimising, and choosing a prior."""
 
 from .fit import fit
-from .learn import train
+from .refine import train
 
 __all__ = ["fit", "train"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,34 +21,39 @@ class Coordinates:
     def __init__(self, parameters: Sequence[Hyperparameter], problems: int) -> None:
         self.parameters, self.problems = list(parameters), problems
         self.widths = [each.raw.numel() // problems for each in self.parameters]
+        self._is_logarithmic = [is_logarithmic(each) for each in self.parameters]
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """Rows (problems, P) from tensors shaped like the parameters."""
         return torch.cat([tensor.reshape(self.problems, -1) for tensor in tensors], 1)
 
-    def read(self) -> Tensor:
-        with torch.no_grad():
-            return self.join(
-                [
-                    (p.value - p.constraint.lower_bound).log() if is_logarithmic(p) else p.raw
-                    for p in self.parameters
-                ]
-            )
+    def split(self, rows: Tensor) -> list[Tensor]:
+        parts = zip(self.parameters, rows.split(self.widths, 1), strict=True)
+        return [part.reshape(each.raw.shape) for each, part in parts]
 
-    def write(self, rows: Tensor) -> Tensor:
-        """Sets the parameters, and gives each raw value's derivative in its coordinate."""
-        with torch.enable_grad():
-            rows = rows.detach().requires_grad_()
-            parts = zip(self.parameters, rows.split(self.widths, 1), strict=True)
-            raws = [_raw_value(each, part.reshape(each.raw.shape)) for each, part in parts]
-            (slopes,) = torch.autograd.grad(sum(raw.sum() for raw in raws), rows)  # type: ignore[arg-type]
+    def read(self) -> Tensor:
+        return self.join([coordinate(each) for each in self.parameters])
+
+    def write(self, rows: Tensor) -> list[Tensor]:
+        """Sets the parameters, and gives their raw values as functions of the rows."""
+        raws = [
+            each.constraint.inverse_transform(each.constraint.lower_bound + part.exp()) if is_log else part
+            for each, part, is_log in zip(
+                self.parameters, self.split(rows), self._is_logarithmic, strict=True
+            )
+        ]
         for each, raw in zip(self.parameters, raws, strict=True):
             each.raw.data.copy_(raw.detach())
-        return slopes
+        return raws
 
-    def gradient(self, losses: Tensor) -> Tensor:
-        raws = [each.raw for each in self.parameters]
-        return self.join(torch.autograd.grad(losses.sum(), raws, materialize_grads=True))
+    def differentiate(self, loss: Callable[[], Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The losses (problems,) at these rows, and their gradients."""
+        rows = rows.detach().requires_grad_()
+        raws, losses = self.write(rows), loss()
+        to_raws = torch.autograd.grad(
+            losses.sum(), [each.raw for each in self.parameters], materialize_grads=True
+        )
+        return losses.detach(), torch.autograd.grad(raws, rows, to_raws)[0]
 
 
 def is_logarithmic(parameter: Hyperparameter) -> bool:
@@ -58,7 +63,8 @@ def is_logarithmic(parameter: Hyperparameter) -> bool:
     return bool((constraint.upper_bound == math.inf).all() and constraint.lower_bound.isfinite().all())
 
 
-def _raw_value(parameter: Hyperparameter, coordinate: Tensor) -> Tensor:
-    if not is_logarithmic(parameter):
-        return coordinate
-    return parameter.constraint.inverse_transform(parameter.constraint.lower_bound + coordinate.exp())
+@torch.no_grad()
+def coordinate(parameter: Hyperparameter) -> Tensor:
+    if is_logarithmic(parameter):
+        return (parameter.value - parameter.constraint.lower_bound).log()
+    return parameter.raw.clone()

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
 import gpytorch
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from ..groups import Group
-from ..inference.indexing import before, take
-from ..kernels import IntegratedKernel, MaternKernel, ScaleKernel, convert
 from ..likelihoods import KnownCovarianceLikelihood, LieLikelihood, WrappedGaussianLikelihood
 from ..models import LieGP
 from ..models.clock import Clock
 from ..models.series import Series, as_tensor
-from .learn import refine, sketch
+from .priors import for_batch, pilot_kernel
+from .rows import without_copies
+from .stages import Stages
 
-_FEWEST_TIMES = 3
 _QUIET_SECONDS = 2.0
 
 
@@ -57,65 +54,27 @@ def fit(
     if probe.group != group:
         raise ValueError(f"The likelihood is on {probe.group}, and the poses are on {group}.")
     series = Series.read(times, poses.detach(), probe, Clock.starting_at(times, time_unit))
-    values = _without_copies(series)
+    values = without_copies(series)
     batch = torch.Size() if share else series.times.shape[:-1]
-
-    def candidates() -> Iterator[LieGP]:
-        for own_group in [prior_group] if prior_group else dict.fromkeys([group, group.decoupled]):
-            for own_kernel in [_for_batch(kernel, batch)] if kernel else _default_kernels(batch, group):
-                noise = deepcopy(likelihood) or WrappedGaussianLikelihood(group, batch_shape=batch)
-                yield LieGP(
-                    times, values, noise, own_kernel, prior_group=own_group, time_unit=time_unit, **options
-                )
+    axes = torch.Size([*batch, group.dim])
 
     bar = tqdm(desc="Fitting", unit=" steps", delay=_QUIET_SECONDS, disable=progress is False, leave=False)
     with bar, torch.inference_mode(False), torch.enable_grad():
-        sketches = [(model, sketch(model, bar.update)) for model in candidates()]
-        model, first = min(sketches, key=lambda pair: pair[1].loss)
-        refine(model, first, bar.update)
+        values = values.clone()
+        models = [
+            LieGP(
+                times,
+                values,
+                deepcopy(likelihood) or WrappedGaussianLikelihood(group, batch_shape=batch),
+                for_batch(kernel, batch) if kernel else pilot_kernel(axes),
+                prior_group=own,
+                time_unit=time_unit,
+                **options,
+            )
+            for own in ([prior_group] if prior_group else dict.fromkeys([group, group.decoupled]))
+        ]
+        stages = Stages(times, values, models, likelihood is None or covariance is not None, bar.update)
+        if kernel is None:
+            stages.choose_prior(axes, "mean_velocity" not in options, not share or not values.shape[:-2])
+        model = stages.finish()
     return model.to(poses.dtype).eval()
-
-
-def _default_kernels(batch: torch.Size, group: Group) -> list[gpytorch.kernels.Kernel]:
-    axes = torch.Size([*batch, group.dim])
-    return [
-        IntegratedKernel(ScaleKernel(MaternKernel(nu, batch_shape=axes), batch_shape=axes))
-        for nu in (0.5, 1.5)
-    ]
-
-
-def _for_batch(kernel: gpytorch.kernels.Kernel, batch: torch.Size) -> gpytorch.kernels.Kernel:
-    """A copy of the kernel, with its own values for each series unless it has series axes already."""
-    kernel = deepcopy(convert(kernel))
-    if not batch or len(kernel.batch_shape) > 1:
-        return kernel
-    for part in (module for module in kernel.modules() if isinstance(module, gpytorch.kernels.Kernel)):
-        for raw in part.parameters(recurse=False):
-            own = raw.data if part.batch_shape else raw.data[None]
-            raw.data = own.expand(*batch, *own.shape).clone()
-        part.batch_shape = batch + (part.batch_shape or (1,))
-    return kernel
-
-
-def _without_copies(series: Series) -> Tensor:
-    """The readings with exact copies of a row marked missing. A logger's repeat would pass for tiny noise."""
-    times, values = series.flat(series.times.shape[:-1])
-    stamps, order = times.masked_fill(values.isnan().any(-1), torch.inf).sort(dim=1, stable=True)
-    is_repeat = stamps == before(stamps)
-    is_repeat[:, 0] = False
-    distinct = (stamps.isfinite() & ~is_repeat).sum(1)
-    if (distinct < _FEWEST_TIMES).any():
-        worst = int(distinct.argmin())
-        which = f"Series {worst} has" if len(times) > 1 else "There are"
-        raise ValueError(
-            f"Fitting needs valid poses at {_FEWEST_TIMES} or more different times. {which} {int(distinct[worst])}."
-        )
-    if not (is_repeat & stamps.isfinite()).any():
-        return series.values
-    for column in (*values.unbind(-1), times):
-        order = take(order, take(column, order).argsort(dim=1, stable=True))
-    rows = take(torch.cat([times.unsqueeze(-1), values], -1), order)
-    is_copy = (rows == before(rows)).all(-1)
-    is_copy[:, 0] = False
-    is_copy = torch.empty_like(is_copy).scatter_(1, order, is_copy)
-    return values.masked_fill(is_copy.unsqueeze(-1), torch.nan).view_as(series.values)

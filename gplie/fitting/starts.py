@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ..inference import Observations, Prior
+from ..inference import Prior
 from ..models import LieGP
-from ..models.hyperparameters import Hyperparameter, hyperparameters
+from ..models.hyperparameters import Hyperparameter, axes_shape, hyperparameters, is_duration
 from .unrolled import Unrolled
 
-#: The starting lengthscales, in typical steps.
-TIMESCALES = (3.0, 30.0)
-_NEXT_TIMESCALE = 5.0
-_TIME_KINDS = ("lengthscale", "period_length")
-# Noise is never taken to be below this part of a typical move, or the rounding of the coordinates.
-_FINEST_NOISE = 1e-7
-_ROUNDING = 1e-14
-
-
-def noise_floor(data: Observations) -> Tensor:
-    """The least noise variance (B, dim). Without one, a body at rest would have infinite evidence."""
-    rounding = _ROUNDING * data.guess.abs().amax((1, 2)).unsqueeze(-1)
-    return _FINEST_NOISE**2 * data.mean_square_move + rounding.square()
+_NEXT_TIMESCALE = 4.0
+_QUALITY = 2.0
+# An oscillation's period that is like a lengthscale of one.
+_PERIOD = 2.0
 
 
 def learned(module: torch.nn.Module) -> list[Hyperparameter]:
@@ -34,38 +23,44 @@ def learned(module: torch.nn.Module) -> list[Hyperparameter]:
 @torch.no_grad()
 def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float) -> None:
     """Sets lengthscales to `timescale` steps, then variances so that moves are as large as the data's."""
-    _, _, data = model.assemble()
-    parameters = learned(model.covar_module)
-    seconds = (timescale * data.typical_step).unsqueeze(-1).expand(-1, model.group.dim)
-    for place, each in enumerate(each for each in parameters if each.kind in _TIME_KINDS):
-        assign(each, seconds * _NEXT_TIMESCALE**place, model)
-    lag = max(min(int(timescale), unrolled.times.shape[-1] // 3), 1)
-    seen, elapsed = unrolled.mean_square_move(lag)
-    seen = torch.maximum(seen - 2 * unrolled.noise_estimate(), seen / 100) + noise_floor(data)
-    elapsed = torch.where(elapsed > 0, elapsed, data.typical_step[:, None])
-    scales = [each for each in parameters if each.kind == "outputscale"]
+    parameters, batch = learned(model.covar_module), model.batch_shape
+    seen, elapsed = unrolled.move(int(timescale))
+    seconds = (timescale * unrolled.data.typical_step).unsqueeze(-1).expand_as(seen)
+    for each in parameters:
+        if is_duration(each):
+            assign(each, seconds * (_PERIOD if each.kind == "period_length" else 1.0), batch)
+            seconds = seconds * _NEXT_TIMESCALE
+        elif each.kind == "quality_factor":
+            assign(each, torch.full_like(seen, _QUALITY), batch)
+    seen = torch.maximum(seen - 2 * unrolled.noise_estimate, seen / 100) + unrolled.noise_floor
+    scales = [each for each in parameters if each.kind in ("outputscale", "constant")]
     for each in scales:
         # The variance is linear in each scale, so two values give the slope.
         variances = []
-        for trial in (1.0, 2.0):
-            assign(each, torch.full_like(seen, trial), model)
+        for trial in (seen, 2 * seen):
+            assign(each, trial, batch)
             variances.append(_increment_variance(model.assemble()[0], elapsed))
-        slope = variances[1] - variances[0]
-        assign(each, torch.where(slope > 0, seen / slope / len(scales), 1.0), model)
+        slope = (variances[1] - variances[0]) / _pool(seen, each, batch).expand(
+            *batch, seen.shape[1]
+        ).reshape_as(seen)
+        assign(each, torch.where(slope > 0, seen / slope / len(scales), seen), batch)
 
 
-def assign(parameter: Hyperparameter, values: Tensor, model: LieGP) -> None:
+def assign(parameter: Hyperparameter, values: Tensor, batch: torch.Size) -> None:
     """Sets a parameter from positive values (B, dim), pooled over the axes that it does not have."""
-    own: Any = getattr(parameter.module, "batch_shape", ())
-    shape = parameter.raw.shape if parameter.kind == "noise" else torch.Size(own)
-    logs = values.log().view(*model.batch_shape, -1)
-    value = (logs.sum_to_size(shape) / (logs.numel() // shape.numel())).exp()
     lower, upper = parameter.constraint.lower_bound, parameter.constraint.upper_bound
     margin = torch.where(upper.isfinite(), 0.01 * (upper - lower), 0.01 * lower.abs())
-    value = value.reshape(shape + (1,) * (parameter.raw.ndim - len(shape))).clamp(
-        lower + margin, upper - margin
-    )
+    value = _pool(values, parameter, batch).reshape(parameter.raw.shape).clamp(lower + margin, upper - margin)
     parameter.raw.data.copy_(parameter.constraint.inverse_transform(value))
+
+
+def _pool(values: Tensor, parameter: Hyperparameter, batch: torch.Size) -> Tensor:
+    """The geometric mean, leaving out what is negligible beside the largest: an axis at rest says nothing."""
+    shape, values = axes_shape(parameter), values.reshape(*batch, -1)
+    if shape.numel() == values.numel():
+        return values.reshape(shape)
+    counts = (values > 1e-9 * values.sum_to_size(shape)).to(values.dtype)
+    return ((counts * values.log()).sum_to_size(shape) / counts.sum_to_size(shape)).exp()
 
 
 def _increment_variance(prior: Prior, elapsed: Tensor) -> Tensor:

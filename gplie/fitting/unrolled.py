@@ -3,92 +3,158 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..chain import Chain, Sites
+from ..chain import Chain, DenseSteps, Sites
 from ..inference import Observations, Prior, doubtful_gaps
-from ..inference.indexing import positions, take
+from ..inference.indexing import before, positions
+from ..inference.observations import like_axes
+from ..likelihoods.screening import off_cubic, typical_square
 
 _LONGEST_STRETCH = 500
-_MOST_POSES = 4000
 _FLAT = 1e10
+# Noise is never taken to be below this part of a typical move, or the rounding of the coordinates.
+_FINEST_NOISE = 1e-7
+_ROUNDING = 1e-14
+
+
+class Unrolled:
+    """The path (B, K, dim) at each knot, in runs that cross no gap of doubtful winding. NaN where unseen."""
+
+    def __init__(self, data: Observations, smoothed: Tensor | None = None) -> None:
+        """Adding up the increments of noisy poses turns their noise into a random walk, if they turn fast.
+
+        Those of a `smoothed` path (B, K, width), with the residuals put back, do not.
+        """
+        self.data, difference = data, data.group.difference
+        if smoothed is None:
+            path = data.moves.cumsum(1)
+        else:
+            path = difference(before(smoothed), smoothed).cumsum(1) + difference(smoothed, data.guess)
+        self.path = path.masked_fill(~data.is_anchor.unsqueeze(-1), torch.nan)
+        index = positions(data.knots.times)
+        self.place_in_run = index - torch.where(doubtful_gaps(data), index, 0).cummax(1).values
+        self._moves: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @cached_property
+    def noise_floor(self) -> Tensor:
+        """The least noise variance (B, dim). Without one, a body at rest would have infinite evidence."""
+        rounding = _ROUNDING * self.data.guess.abs().amax((1, 2)).unsqueeze(-1)
+        return _FINEST_NOISE**2 * self.data.mean_square_move + rounding.square()
+
+    @cached_property
+    def is_moving(self) -> Tensor:
+        """The axes (B, dim) on which anything happens."""
+        return self.move(1)[0] > self.noise_floor
+
+    @cached_property
+    def noise_estimate(self) -> Tensor:
+        """A variance (B, dim), from how far the values lie off the cubics through their neighbours."""
+        squares = off_cubic(self.data.knots.times, self.path)
+        own = typical_square(squares)
+        own = torch.where(own > 0, own, self.move(1)[0] / 100)
+        # A few cubics can fit well by chance, so a short series leans on its like axes.
+        count = squares.isfinite().sum(1)
+        pooled = own @ like_axes(self.data.group, own) * self.is_moving
+        return torch.where(count < 20, torch.maximum(own, pooled), own) + self.noise_floor
+
+    def move(self, lag: int) -> tuple[Tensor, Tensor]:
+        """The mean square (B, dim) of the move over about this many rows, and the time (B, 1) that it takes."""
+        if lag not in self._moves:
+            times = self.data.knots.times
+            lags = (self.place_in_run * self.data.is_anchor).amax(1, keepdim=True).div(2).long().clamp(1, lag)
+            earlier = (positions(times) - lags).clamp(min=0)
+            moves = self.path - self.path.take_along_dim(earlier.unsqueeze(-1), 1)
+            moves = moves.masked_fill((self.place_in_run < lags).unsqueeze(-1), torch.nan)
+            elapsed = (times - times.gather(1, earlier)).masked_fill(moves[..., 0].isnan(), torch.nan)
+            elapsed = elapsed.nanmean(1, keepdim=True).clamp(min=self.data.typical_step[:, None])
+            self._moves[lag] = (
+                moves.square().nanmean(1).nan_to_num(0.0),
+                torch.where(elapsed.isnan(), self.data.typical_step[:, None], elapsed),
+            )
+        return self._moves[lag]
+
+    def stretches(self, most_of_each: float = math.inf, most_in_all: float = math.inf) -> Stretches:
+        """About this many poses, evenly spread over each series and over the batch."""
+        knots = self.data.knots
+        is_real = knots.sensor >= 0
+        runs = int(((self.place_in_run == 0) & is_real).sum())
+        length = min(_LONGEST_STRETCH, 2 * int(is_real.sum()) // runs + 1, int(self.place_in_run.max()) + 1)
+        is_first = (self.place_in_run % length == 0) & is_real
+        share = (most_of_each / self.data.count).clamp(max=1.0)
+        series_share = min(most_in_all / float((share * self.data.count).sum()), 1.0)
+        is_kept = (
+            _every(is_first.cumsum(1) - 1, share[:, None])
+            & _every(positions(knots.times.T)[0], series_share)[:, None]
+        )
+        owner, first = (is_first & is_kept).nonzero(as_tuple=True)
+        offsets = torch.arange(length, device=owner.device)
+        rows = (first[:, None] + offsets).clamp(max=is_real.shape[1] - 1)
+        member = owner[:, None]
+        is_inside = self.place_in_run[member, rows] - self.place_in_run[member, first[:, None]] == offsets
+        rows = torch.where(is_inside, rows, 0).cummax(1).values
+        times, path = knots.times[member, rows], self.path[member, rows]
+        path = (path - path[:, :1].nan_to_num(0.0)).masked_fill(~is_inside.unsqueeze(-1), torch.nan)
+        return Stretches(self, owner, rows, times - times[:, :1], path.mT.contiguous())
+
+
+def _every(index: Tensor, share: Tensor | float) -> Tensor:
+    """Picks this share of the whole numbers, evenly and starting with zero."""
+    return (index * share).floor() > ((index - 1) * share).floor()
 
 
 @dataclass(frozen=True)
-class Unrolled:
-    """S stretches of each series, none across a gap of doubtful winding. Unused places hold NaN."""
+class Stretches:
+    """M pieces of an unrolled path, each from zero at its start. Unused places hold NaN."""
 
-    #: (B, 1, S, L) and (B, dim, S, L), each from zero at its stretch's start.
+    unrolled: Unrolled = field(repr=False)
+    #: Each piece's series (M,), and its knots and times (M, L).
+    owner: Tensor
+    rows: Tensor
     times: Tensor
+    #: (M, dim, L).
     values: Tensor
 
-    @classmethod
-    def of(cls, data: Observations) -> Unrolled:
-        index, is_anchor = positions(data.knots.times), data.is_anchor
-        is_cut = doubtful_gaps(data) | (index == 0)
-        run_start = torch.where(is_cut, index, 0).cummax(1).values
-        starts_stretch = ((index - run_start) % _LONGEST_STRETCH == 0) & (data.knots.sensor >= 0)
-        stretch = starts_stretch.cumsum(1) - 1
-        lengths = torch.zeros_like(index).scatter_add_(1, stretch, (data.knots.sensor >= 0).long())
-        length, counts = int(lengths.max()), stretch[:, -1:] + 1
-        kept = min(int(counts.max()), max(_MOST_POSES // length, 1))
-        # Evenly spread over each series. One with too few leaves the rest empty.
-        slots = positions(index[:, :kept])
-        chosen = torch.where(counts > kept, slots * counts // kept, slots)
-        first = torch.searchsorted(stretch, chosen.contiguous()).clamp(max=index.shape[1] - 1)
-        offsets = torch.arange(length, device=index.device)
-        size = take(lengths, chosen).unsqueeze(-1)
-        rows = (first.unsqueeze(-1) + torch.minimum(offsets, size - 1).clamp(min=0)).flatten(1)
-        times, path, is_seen = (
-            take(f, rows).unflatten(1, (kept, length))
-            for f in (data.knots.times, data.moves.cumsum(1), is_anchor)
-        )
-        path = (path - path[:, :, :1]).masked_fill(~(is_seen & (offsets < size)).unsqueeze(-1), torch.nan)
-        return cls((times - times[..., :1]).unsqueeze(1), path.movedim(-1, 1).contiguous())
-
-    @property
+    @cached_property
     def count(self) -> Tensor:
         """The number of poses (B,) in use."""
-        return (~self.values[:, 0].isnan()).sum((1, 2))
+        own = (~self.values[:, 0].isnan()).sum(1)
+        return torch.zeros_like(self.unrolled.data.count).index_add(0, self.owner, own)
 
-    def log_evidence(self, prior: Prior, noise: Tensor) -> Tensor:
-        """That of each axis (B, dim), for noise variances (B, dim), given each stretch's first pose."""
-        space, width = prior.space, _FLAT * noise.detach()
-        initial = space.initial + torch.nn.functional.pad(width[..., None, None], (0, space.size - 1) * 2)
-        matrices = {
-            "drift": space.drift,
-            "diffusion": space.diffusion,
-            "initial": initial,
-            "rate": space.rate,
+    def terms(self, prior: Prior, noise: Tensor, is_wanted: Tensor) -> Tensor:
+        """Minus twice the log-evidence of the wanted axes (B, dim), given each stretch's first pose.
+
+        It comes as two terms (B, dim, 2): the misfit, and the log-determinant. `noise` is (B, K or 1, dim).
+        """
+        piece, axis = is_wanted[self.owner].nonzero(as_tuple=True)
+        owner, times, rows = self.owner[piece], self.times[piece], self.rows[piece]
+
+        def along(per_knot: Tensor) -> Tensor:
+            return per_knot[owner[:, None], rows if per_knot.shape[1] > 1 else 0, axis[:, None]][
+                ..., None, None
+            ]
+
+        own = {
+            name: getattr(prior.space, name)[owner, axis]
+            for name in ("drift", "diffusion", "initial", "rate")
         }
-        steps = replace(space, **{name: m.unsqueeze(2) for name, m in matrices.items()}).steps(self.times)
-        values = self.values - prior.mean_velocity[..., None, None] * self.times
-        chain = Chain(steps, Sites(None, values[..., None, None], noise[..., None, None, None, None]))
-        in_use = (~self.values.isnan()).any(-1).sum(-1)
-        return chain.log_likelihood().sum(-1) + 0.5 * in_use * (math.tau * width).log()
-
-    def noise_estimate(self) -> Tensor:
-        """A variance (B, dim), from how far each value lies off the cubic through its four neighbours."""
-        if self.times.shape[-1] < 5:
-            return self.mean_square_move(1)[0] / 100
-        times, values = self.times.unfold(-1, 5, 1), self.values.unfold(-1, 5, 1)
-        gaps = (
-            times.unsqueeze(-1) - times.unsqueeze(-2) + torch.eye(5, dtype=times.dtype, device=times.device)
-        )
-        weights = 1 / gaps.prod(-1)
-        squares = ((weights * values).sum(-1).square() / weights.square().sum(-1)).flatten(2)
-        # The median of a squared standard normal.
-        return (
-            (squares.nanmedian(-1).values / 0.455)
-            .nan_to_num(0.0)
-            .maximum(squares.nanmean(-1).nan_to_num(0.0) / 100)
-        )
-
-    def mean_square_move(self, lag: int) -> tuple[Tensor, Tensor]:
-        """The mean square (B, dim) of the move over this many rows, and the time (B, 1) that it takes."""
-        moves, elapsed = (part[..., lag:] - part[..., :-lag] for part in (self.values, self.times))
-        elapsed = elapsed.masked_fill(moves[:, :1].isnan(), torch.nan)
-        return moves.square().nanmean((2, 3)).nan_to_num(0.0), elapsed.nanmean((2, 3)).nan_to_num(0.0)
+        width = _FLAT * noise.detach().nanmean(1)[owner, axis]
+        own["initial"] = own["initial"] + pad(width[:, None, None], (0, prior.space.size - 1) * 2)
+        # The depth only bounds a series' length. With one value for each size, kernels share compiled code.
+        space = replace(prior.space, depth=prior.space.size, **own)
+        if prior.intensity is None:
+            steps = space.steps(times)
+        else:
+            transition, spread = space.discretise(times - before(times))
+            levels = along(prior.level(self.unrolled.data.knots.middles))
+            spread = torch.cat([space.initial.unsqueeze(1), (spread * levels)[:, 1:]], 1)
+            steps = DenseSteps(transition, spread.new_zeros(1, 1, space.size, 1), spread)  # type: ignore[assignment]
+        values = self.values[piece, axis] - prior.mean_velocity[owner, axis, None] * times
+        misfit, log_determinant, _ = Chain(steps, Sites(None, values[..., None, None], along(noise))).terms()
+        terms = torch.stack([misfit, log_determinant - width.log()], -1)
+        return terms.new_zeros(*is_wanted.shape, 2).index_put((owner, axis), terms, accumulate=True)

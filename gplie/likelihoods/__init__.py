@@ -2,6 +2,7 @@
 
 from .base import LieLikelihood, PoseLikelihood, Site
 from .carried import DirectionLikelihood, PointLikelihood
+from .contaminated import ContaminatedLikelihood
 from .known_covariance import KnownCovarianceLikelihood
 from .poisson import PoissonLikelihood
 from .student_t import StudentTLikelihood
@@ -10,6 +11,7 @@ from .von_mises import VonMisesLikelihood
 from .wrapped_gaussian import WrappedGaussianLikelihood
 
 __all__ = [
+    "ContaminatedLikelihood",
     "DirectionLikelihood",
     "GyroscopeLikelihood",
     "KnownCovarianceLikelihood",

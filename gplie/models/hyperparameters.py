@@ -9,6 +9,8 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..kernels import PeriodicKernel
+
 
 class Hyperparameter(NamedTuple):
     """A parameter with the module that owns it. `name` has no "raw_" in it."""
@@ -43,3 +45,14 @@ def series_shape(module: torch.nn.Module) -> torch.Size:
         return module.mean_velocity.shape[:-1]
     shape = torch.Size(getattr(module, "batch_shape", ()))
     return shape[:-1] if isinstance(module, gpytorch.kernels.Kernel) else shape
+
+
+def axes_shape(parameter: Hyperparameter) -> torch.Size:
+    """Its shape over the series and the tangent axes."""
+    module = parameter.module
+    return module.batch_shape if isinstance(module, gpytorch.kernels.Kernel) else parameter.raw.shape
+
+
+def is_duration(parameter: Hyperparameter) -> bool:
+    has_no_unit = parameter.kind == "lengthscale" and isinstance(parameter.module, PeriodicKernel)
+    return parameter.kind in ("lengthscale", "period_length") and not has_no_unit

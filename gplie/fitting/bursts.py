@@ -1,0 +1,123 @@
+"""Learns how the process noise varies in time, for motion that comes in bursts and rests.
+
+The log-level is a Matérn ½ process that like axes share, plus one for each axis. The path is integrated out,
+and the levels are found by Fisher scoring, in which each step is itself a smoothing problem.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..chain import Chain, Sites
+from ..inference import Observations
+from ..inference.indexing import positions
+from ..inference.observations import like_axes
+from ..models import Intensity
+from ..statespace import matern
+from .sketch import Sketch
+
+_STEPS_A_NODE = 5
+_NODES_IN_A_GAP = 4
+_FEWEST_POSES = 100
+# A level lasts for as long as the data take to resolve this many kicks of the process noise.
+_KICKS = 12.0
+_FIRST_VARIANCE, _VARIANCES = 0.5, (1e-3, 6.0)
+_ITERATIONS = 4
+_LEAST_GAIN = 3.0
+
+
+class _Levels(NamedTuple):
+    """A posterior (B, dim, J), with the prior's variance (B, dim) and what it costs in log-evidence."""
+
+    mean: Tensor
+    variance: Tensor
+    prior_variance: Tensor
+    cost: Tensor
+
+
+def learn_intensity(sketch: Sketch) -> None:
+    """Gives the sketch's model an intensity and refits the kernel under it, if that raises the evidence."""
+    model, data = sketch.model, sketch.stretches.unrolled.data
+    if data.count.max() < _FEWEST_POSES:
+        return
+    times, like = _nodes(data), like_axes(data.group, data.guess)
+    nothing = times.new_zeros(len(times), data.group.dim, times.shape[1])
+    shared = own = _Levels(nothing, nothing, nothing[..., 0] + _FIRST_VARIANCE, nothing[..., 0])
+
+    def install(levels: Tensor) -> Tensor:
+        model.intensity = Intensity(
+            times.view(*sketch.batch, -1), levels.mT.reshape(*sketch.batch, *levels.mT.shape[1:])
+        )
+        return model.intensity.log_levels
+
+    def measure(levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-evidence (B,), and at each node the kicks' squared size and their effective number."""
+        parameter, terms = install(levels), sketch.terms()
+        slopes = (
+            torch.autograd.grad(part.sum(), parameter, retain_graph=True)[0] for part in terms.unbind(-1)
+        )
+        size, number = (slope.reshape(nothing.mT.shape).mT * is_live[..., None] for slope in slopes)
+        return -0.5 * (terms.detach().sum(-1) * is_live).sum(1), -size, number.clamp(min=0)
+
+    is_live = sketch.stretches.unrolled.is_moving & (data.count >= _FEWEST_POSES)[:, None]
+    steady, size, number = measure(nothing)
+    duration = times[:, -1:] - times[:, :1]
+    timescale = (_KICKS * duration / (number.sum(-1) @ like)).minimum(duration)
+    for iteration in range(2 * _ITERATIONS):
+        weight = 0.4 * number + 0.25 * (size - number).clamp(min=0) + 1e-9
+        target = shared.mean + own.mean + 0.5 * (size - number) / weight
+        pooled = (like > 0).to(weight.dtype)
+        for _ in range(2):
+            total = pooled @ weight
+            shared = _smooth(times, pooled @ ((target - own.mean) * weight) / total, total, timescale, shared)
+            own = _smooth(times, target - shared.mean, weight, timescale, own)
+        evidence, size, number = measure(shared.mean + own.mean)
+        if iteration == _ITERATIONS - 1:
+            cost = (own.cost + shared.cost * like.diagonal()).sum(1)
+            is_bursty = evidence - steady - cost > _LEAST_GAIN
+            if not is_bursty.any():
+                model.intensity = None
+                return
+            is_live = is_live & is_bursty[:, None]
+            install((shared.mean + own.mean) * is_live[..., None])
+            sketch.refit(sketch.stretches)
+            _, size, number = measure(shared.mean + own.mean)
+    # Error bars need the level's mean, which exceeds its mode most where the data say least.
+    levels = shared.mean + own.mean + (shared.variance + own.variance) / 2
+    # The levels at the ends hold for all forecasts, and a rest does not last.
+    is_end = ((times == times[:, :1]) | (times == times[:, -1:]))[:, None]
+    average = (levels.exp() * ~is_end).sum(-1, keepdim=True) / (~is_end).sum(-1, keepdim=True).clamp(min=1)
+    levels = torch.where(is_end, torch.logaddexp(levels, average.log()) - math.log(2), levels)
+    install(levels.masked_fill(~is_live[..., None], 0.0)).requires_grad_(False)
+
+
+def _nodes(data: Observations) -> Tensor:
+    """Times (B, J) a few steps apart, with a few in each gap. A shorter series repeats its last."""
+    steps = data.knots.steps / (_STEPS_A_NODE * data.typical_step[:, None])
+    # Where steps are uneven, the nodes follow the rows and not the clock.
+    steps = torch.where(steps > 1, steps.clamp(max=_NODES_IN_A_GAP), (steps > 0) / _STEPS_A_NODE)
+    progress = steps.cumsum(1)
+    counts = (progress[:, -1:] + 0.01).floor().clamp(min=1)
+    fractions = positions(steps.new_empty(len(steps), int(counts.max()) + 1)) / counts
+    wanted = fractions.clamp(max=1.0) * progress[:, -1:]
+    right = torch.searchsorted(progress, wanted).clamp(max=steps.shape[1] - 1)
+    short = ((progress.gather(1, right) - wanted) / steps.gather(1, right)).nan_to_num(0.0)
+    return (data.knots.times.gather(1, right) - short * data.knots.steps.gather(1, right)).cummax(1).values
+
+
+def _smooth(times: Tensor, target: Tensor, weight: Tensor, timescale: Tensor, last: _Levels) -> _Levels:
+    """The levels given targets with these precisions, and MacKay's update of their prior variance."""
+    space = matern(1, timescale).scaled(last.prior_variance)
+    chain = Chain(
+        space.steps(times[:, None]), Sites(None, target[..., None, None], 1 / weight[..., None, None])
+    )
+    mean, variance = chain.means()[..., 0, 0], chain.covariances().covariance[..., 0, 0]
+    roughness, resolved = (mean * weight * (target - mean)).sum(-1), (weight * variance).sum(-1)
+    cost = 0.5 * (roughness + chain.terms()[1] + weight.log().sum(-1))
+    # One imagined level that agrees with the first guess keeps a short series from an extreme.
+    prior_variance = (last.prior_variance * roughness + _FIRST_VARIANCE) / (resolved + 1)
+    return _Levels(mean, variance, prior_variance.clamp(*_VARIANCES), cost)

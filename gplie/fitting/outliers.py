@@ -1,0 +1,95 @@
+"""Decides which rows are outliers, while the fit works on the others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from scipy.special import chdtri
+from torch import Tensor
+
+from ..inference import Linearisation, Observations, PathPosterior
+from ..inference.indexing import take
+from ..likelihoods import ContaminatedLikelihood
+from ..likelihoods.screening import against_neighbours, peaks, screen
+from ..models import LieGP
+from ..models.calibration import left_out_distances, squared_distance
+
+_FALSE_ALARMS = 1e-9
+_LEAST_RATE, _MOST_RATE = 1e-9, 0.49
+
+
+class Outliers:
+    """The verdict (B, K) on each of the data's knots. Those that are out are missing from the model."""
+
+    def __init__(self, times: Any, values: Tensor, data: Observations) -> None:
+        self.times, self.values, self.data = times, values, data
+        self.is_out = screen(data.group, data.knots.times, data.guess, data.is_anchor)
+        self._threshold = chdtri(data.group.dim, _FALSE_ALARMS)
+        self._predicted = data.guess
+
+    @property
+    def by_row(self) -> Tensor:
+        """(*batch, N)."""
+        return self._to_rows(self.is_out[..., None], self.values[..., :1].isinf())[..., 0]
+
+    @property
+    def kept(self) -> Tensor:
+        return self.values.masked_fill(self.by_row.unsqueeze(-1), torch.nan)
+
+    @torch.no_grad()
+    def review(self, model: LieGP, solution: Linearisation, may_add: bool = True) -> float | None:
+        """Judges each pose by what the others predict of it, and updates the model's data.
+
+        Gives None if nothing changed, or else the largest part of a series' misfit that new outliers held.
+        """
+        group, knots = model.group, solution.problem.knots
+        is_kept = self.data.is_anchor & ~self.is_out
+        distances = torch.full_like(self.data.knots.times, torch.nan)
+        distances[is_kept] = left_out_distances(solution)[knots.sensor == 0]
+        total = distances.nansum(1)
+        if self.is_out.any():
+            places = (~self.is_out).byte().argsort(dim=1, stable=True)[:, : int(self.is_out.sum(1).max())]
+            query = PathPosterior(solution, self.data.typical_step).at(take(self.data.knots.times, places))
+            mean, covariance = query.pose(), query.covariance()
+            if group != model.prior_group:
+                change = group.from_decoupled(mean)
+                covariance = change @ covariance @ change.mT
+            noise = model.assemble()[1][0].rows(take(self.data.knots.row, places)).arguments[0]
+            own = squared_distance(group.difference(mean, take(self.data.guess, places)), covariance + noise)
+            distances = torch.where(self.is_out, distances.scatter(1, places, own), distances)
+            self._predicted = self.data.guess.scatter(1, places[..., None].expand_as(mean), mean)
+        scores = against_neighbours(distances, group.dim)
+        is_new = peaks(scores * is_kept, self._threshold) & may_add
+        is_out = is_new | (self.is_out & (scores > self._threshold))
+        if torch.equal(is_out, self.is_out):
+            return None
+        self.is_out = is_out
+        model.set_train_data(self.times, self.kept)
+        return float(((distances * is_new).nansum(1) / total).nan_to_num(0.0).max())
+
+    @torch.no_grad()
+    def take_back(self, model: LieGP) -> None:
+        """Gives the model every pose again, under a likelihood that expects such outliers."""
+        group, noise, batch = model.group, model.likelihood.noise, self.values.shape[:-2]
+        own = noise.shape[:-1]
+
+        def pooled(values: Tensor) -> Tensor:
+            return values.view(*batch, -1).sum_to_size(*own, values.shape[-1])
+
+        path = torch.where(self.is_out[..., None], self._predicted, self.data.guess)
+        count = pooled(self.is_out.sum(1, keepdim=True))
+        squares = pooled(group.difference(path, self.data.guess).square().sum(1)) / count.clamp(min=1)
+        likelihood = ContaminatedLikelihood(group, batch_shape=own).to(noise)
+        likelihood.noise, likelihood.outlier_noise = noise, squares + noise
+        likelihood.outlier_rate = (count / pooled(self.data.count[:, None])).clamp(_LEAST_RATE, _MOST_RATE)
+        model.likelihood = likelihood
+        # The posterior has a mode for each choice of outliers. Starting here keeps the one that was found.
+        model.set_train_data(self.times, self.values, self._to_rows(path, self.values))
+
+    def _to_rows(self, at_knots: Tensor, elsewhere: Tensor) -> Tensor:
+        """Values (B, K, n) put in their rows of a copy of `elsewhere` (*batch, N, n)."""
+        result = elsewhere.reshape(len(at_knots), -1, at_knots.shape[-1]).clone()
+        member, knot = self.data.is_anchor.nonzero(as_tuple=True)
+        result[member, self.data.knots.row[member, knot]] = at_knots[member, knot]
+        return result.view_as(elsewhere)

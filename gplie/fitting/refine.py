@@ -1,0 +1,121 @@
+"""Maximises the evidence on the group itself."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..inference import ConvergenceError, Solver, lay_out
+from ..mlls.lie import log_prior
+from ..models import LieGP
+from ..models.hyperparameters import series_shape
+from .bfgs import Minimum, minimise
+from .coordinates import Coordinates
+from .hyperprior import Hyperprior
+from .sketch import Sketch, Tick
+from .starts import learned
+
+# The gain in log-evidence, in all and for each pose, that is not worth another step.
+_TOLERANCE = 0.01
+_TOLERANCE_A_POSE = 2e-4
+_MOST_EVALUATIONS = 300
+_MOST_AFTER_A_SKETCH = 25
+_CAUTIOUS = 10.0
+
+
+def train(model: LieGP) -> LieGP:
+    """Maximises any model's evidence from its present hyperparameters, and returns it in eval mode."""
+    with torch.enable_grad():
+        refine(model.train(), None, lambda: None)
+    model.fit_report = {}
+    return model.eval()
+
+
+def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
+    """Lays the knots and windings again if the fit moves them. A sketch lends its hyperprior and curvature."""
+    parameters, batch = learned(model), model.batch_shape
+    if not parameters:
+        return
+    shapes = {series_shape(each.module) for each in parameters}
+    problems = shapes.pop() if len(shapes) == 1 else torch.Size()
+    coordinates, data = Coordinates(parameters, problems.numel()), model.assemble()[2]
+    count = data.count.view(batch).sum_to_size(problems).flatten()
+    hyperprior = Hyperprior.around(coordinates)
+    curvature = torch.diag_embed(torch.full_like(hyperprior.centre, _CAUTIOUS)) / count.view(-1, 1, 1)
+    tolerance, most = torch.full_like(curvature[:, 0, 0], _TOLERANCE), _MOST_EVALUATIONS
+    if sketch is not None:
+        hyperprior, curvature, is_complete = _carry_over(sketch, coordinates, hyperprior, curvature)
+        if is_complete:
+            tolerance, most = tolerance + _TOLERANCE_A_POSE * count, _MOST_AFTER_A_SKETCH
+    owner = torch.arange(problems.numel(), device=count.device).view(problems).expand(batch).flatten()
+    safe: Tensor | None = None
+
+    def loss() -> Tensor:
+        evidence = model.log_evidence()[0].sum_to_size(problems)
+        return -(evidence + log_prior(model, evidence).sum_to_size(problems)).flatten()
+
+    def objective(point: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        """A series that fails to converge rejects only its own problem's step."""
+        nonlocal safe
+        tick()
+        is_failed = torch.zeros_like(count, dtype=torch.bool)
+        while True:
+            try:
+                losses, gradient = coordinates.differentiate(loss, point)
+            except ConvergenceError as error:
+                if safe is None or is_failed[owner[list(error.members)]].all():
+                    raise
+                is_failed[owner[list(error.members)]] = True
+                point = torch.where(is_failed[:, None], safe, point)
+            else:
+                safe = point
+                return losses.masked_fill(is_failed, math.inf), gradient
+
+    def descend(curvature: Tensor) -> Minimum:
+        nonlocal safe
+        safe, bounds = None, (hyperprior.lower, hyperprior.upper)
+        model.solver = Solver(data, hold_knots=True)
+        result = minimise(
+            hyperprior.added_to(objective), coordinates.read(), curvature, bounds, tolerance, most
+        )
+        coordinates.write(result.point)
+        return result
+
+    best = descend(curvature)
+    assert model.solver is not None and model.solver.reference is not None
+    with torch.no_grad():
+        used, fresh = model.solver.reference.knots, lay_out(*model.assemble(), model.solver.splits).knots
+    if not (torch.equal(used.times, fresh.times) and torch.equal(used.is_split, fresh.is_split)):
+        again = descend(best.curvature)
+        # A split changes what the evidence is of, so only fits with the same splits can be compared.
+        is_kept = (again.loss > best.loss) & (used.is_split.sum() == fresh.is_split.sum())
+        coordinates.write(torch.where(is_kept[:, None], best.point, again.point))
+
+
+def _carry_over(
+    sketch: Sketch, coordinates: Coordinates, hyperprior: Hyperprior, curvature: Tensor
+) -> tuple[Hyperprior, Tensor, bool]:
+    """Puts the sketch's hyperprior and curvature in place of the given ones. Says if it had every parameter."""
+    offset, labels = 0, {}
+    for each in (*sketch.coordinates.parameters, *coordinates.parameters):
+        if id(each.raw) not in labels:
+            labels[id(each.raw)] = offset + torch.arange(each.raw.numel(), device=each.raw.device)
+            offset += each.raw.numel()
+    old, new = (c.join([labels[id(p.raw)] for p in c.parameters]) for c in (sketch.coordinates, coordinates))
+    place = old.new_full((offset,), -1).index_put(
+        (old.flatten(),), torch.arange(old.numel(), device=old.device)
+    )[new]
+    problem, column, is_known = place // old.shape[1], place % old.shape[1], place >= 0
+    pairs = zip(sketch.hyperprior, hyperprior, strict=True)
+    hyperprior = Hyperprior(*(torch.where(is_known, own[problem, column], other) for own, other in pairs))
+    known = sketch.hyperprior.covariance(sketch.information)[
+        problem[:, :, None], column[:, :, None], column[:, None]
+    ]
+    is_together = (problem[:, :, None] == problem[:, None]) & is_known[:, :, None]
+    return (
+        hyperprior,
+        torch.where(is_together, known, curvature * ~is_known[:, :, None]),
+        bool(is_known.all()),
+    )

@@ -1,0 +1,152 @@
+"""The order of the work: a pilot fit, the choice of prior, and the finish on the group."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..inference import ConvergenceError, Linearisation, Solver
+from ..likelihoods import PoseLikelihood, WrappedGaussianLikelihood
+from ..models import LieGP
+from .bursts import learn_intensity
+from .choice import choose_kernel, choose_mean_velocity
+from .outliers import Outliers
+from .refine import refine
+from .report import estimates, outlier_rows
+from .sketch import Sketch, Tick, learned_noise
+from .starts import assign
+from .unrolled import Stretches, Unrolled
+
+# The most poses, of each series and of a whole batch, on which priors are compared.
+_SAMPLE = (2000, 6000)
+_MOST_REVIEWS = 4
+# New outliers force a new fit if they held this part of all the misfit.
+_WORTH_A_REFIT = 0.1
+
+
+class _Pilot(NamedTuple):
+    sketch: Sketch
+    solution: Linearisation | None
+    log_evidence: float
+
+
+class Stages:
+    """Fits one of `models`, which differ only in their prior's group."""
+
+    def __init__(self, times: Any, values: Tensor, models: list[LieGP], is_robust: bool, tick: Tick) -> None:
+        self.times, self.tick, self.model = times, tick, models[0]
+        self.report: dict[str, Any] = {}
+        self.outliers: Outliers | None = None
+        # A likelihood that is slow to solve and needs a good start is left to the last stage.
+        given = models[0].likelihood
+        self._deferred = given if isinstance(given, PoseLikelihood) and given.has_moving_curvature else None
+        if self._deferred is not None:
+            for model in models:
+                stand_in = WrappedGaussianLikelihood(
+                    model.group, batch_shape=getattr(given, "batch_shape", ())
+                )
+                model.likelihood = stand_in.to(values)
+        if (is_robust or self._deferred) and models[0].recording.initial_path is None:
+            if models[0].batch_shape == values.shape[:-2]:
+                self.outliers = Outliers(times, values, models[0].assemble()[2])
+        self._pilot = self._fit_pilots(models)
+        self.sketch = self._pilot.sketch
+        self.model = self.sketch.model
+
+    def choose_prior(self, axes: torch.Size, has_mean_velocity: bool, has_intensity: bool) -> None:
+        model, smoothed = self.model, self._pilot.solution
+        data = model.assemble()[2]
+        unrolled = Unrolled(data, smoothed and _at_readings(smoothed, data.is_anchor, data.guess))
+        self._pilot = self._pilot._replace(solution=None)
+        self.sketch, self.report["kernels"] = choose_kernel(
+            model, axes, unrolled.stretches(*_SAMPLE), self.tick
+        )
+        self.sketch.refit(unrolled.stretches())
+        if has_mean_velocity:
+            choose_mean_velocity(self.sketch)
+        if has_intensity and isinstance(model.likelihood, PoseLikelihood):
+            learn_intensity(self.sketch)
+        self.sketch.pool()
+
+    def finish(self) -> LieGP:
+        model, outliers = self.model, self.outliers
+        if "kernels" not in self.report:
+            self.sketch.refit(self.sketch.stretches.unrolled.stretches())
+        if self._deferred is not None:
+            self._use_given_likelihood()
+        refine(model, self.sketch, self.tick)
+        if outliers is not None and self._deferred is None:
+            for remaining in reversed(range(_MOST_REVIEWS)):
+                change = outliers.review(model, _solve(model), may_add=remaining > 0)
+                if change is None:
+                    break
+                if change > _WORTH_A_REFIT:
+                    refine(model, self.sketch, self.tick)
+            self.report["outliers"] = outlier_rows(outliers.by_row)
+        self.report["estimates"] = estimates(self.sketch)
+        is_learned = isinstance(model.likelihood, WrappedGaussianLikelihood)
+        if outliers is not None and self._deferred is None and outliers.is_out.any() and is_learned:
+            outliers.take_back(model)
+        model.fit_report = self.report
+        return model
+
+    def _fit_pilots(self, models: list[LieGP]) -> _Pilot:
+        """Fits each model's own kernel, while sorting out the outliers, and keeps the best."""
+        outliers = self.outliers
+        if outliers is not None and outliers.is_out.any():
+            models[0].set_train_data(self.times, outliers.kept)
+        pilots = [self._fit_pilot(models[0])]
+        for _ in range(_MOST_REVIEWS):
+            solution = pilots[0].solution
+            change = None if outliers is None or solution is None else outliers.review(models[0], solution)
+            if change is None:
+                break
+            pilots[0] = self._fit_pilot(models[0])
+            if change < _WORTH_A_REFIT:
+                break
+        for model in models[1:]:
+            if outliers is not None and outliers.is_out.any():
+                model.set_train_data(self.times, outliers.kept)
+            pilots.append(self._fit_pilot(model))
+        best = max(pilots, key=lambda pilot: (pilot.log_evidence, float(pilot.sketch.log_evidence.sum())))
+        if len(pilots) > 1 and all(pilot.solution for pilot in pilots):
+            self.report["groups"] = {
+                repr(pilot.sketch.model.prior_group): pilot.log_evidence - best.log_evidence
+                for pilot in pilots
+            }
+        return best
+
+    def _fit_pilot(self, model: LieGP) -> _Pilot:
+        stretches: Stretches = Unrolled(model.assemble()[2]).stretches(_SAMPLE[0])
+        sketch = Sketch(model, stretches, self.tick)
+        if isinstance(model.likelihood, PoseLikelihood):
+            try:
+                solution = _solve(model)
+                with torch.no_grad():
+                    return _Pilot(sketch, solution, float(solution.log_evidence().sum()))
+            except ConvergenceError:
+                pass
+        return _Pilot(sketch, None, -math.inf)
+
+    def _use_given_likelihood(self) -> None:
+        model = self.model
+        noise = model.likelihood.noise.detach().expand(self.sketch.axes)
+        model.likelihood = self._deferred
+        if self.outliers is not None:
+            model.set_train_data(self.times, self.outliers.values)
+        if (own := learned_noise(model)) is not None:
+            assign(own, noise, self.sketch.batch)
+
+
+@torch.no_grad()
+def _solve(model: LieGP) -> Linearisation:
+    prior, sensors, data = model.assemble()
+    return (model.solver or Solver(data)).solve(prior, sensors)
+
+
+def _at_readings(solution: Linearisation, is_reading: Tensor, elsewhere: Tensor) -> Tensor:
+    """The solution's poses at the data's knots, without those that were added in gaps."""
+    return elsewhere.index_put((is_reading,), solution.poses[solution.problem.knots.sensor == 0])
