@@ -1,3 +1,4 @@
+import mpmath
 import pytest
 import torch
 from torch.testing import assert_close
@@ -128,3 +129,25 @@ def test_recurrence_equals_a_loop():
     for k, actual in enumerate(recur(transition, shift)):
         state = transition[k] @ state + shift[k]
         assert_close(actual, state)
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-10])
+def test_covariances_keep_their_digits_through_gaps_and_repeats(noise):
+    times = torch.tensor([0, 1e-9, 0.01, 0.02, 0.02, 300, 600, 600.01, 600.02, 900.0])
+    values = torch.zeros(10, 1, 1).index_fill(0, torch.tensor([5, 9]), torch.nan)
+    steps = matern(2, torch.tensor(3.0)).integrated(1.0).steps(times)
+    actual = Chain(steps, Sites(None, values, torch.full((1, 1, 1), noise))).covariances().covariance
+    with mpmath.workdps(80):
+        transitions, _, noises = ([mpmath.matrix(m.tolist()) for m in part] for part in steps.dense())
+        covariance, predicted, filtered = mpmath.zeros(3), [], []
+        for transition, spread, value in zip(transitions, noises, values, strict=True):
+            covariance = transition * covariance * transition.T + spread
+            predicted.append(covariance)
+            if not value.isnan():
+                covariance = covariance - covariance[:, 0] * covariance[0, :] / (covariance[0, 0] + noise)
+            filtered.append(covariance)
+        for k in reversed(range(9)):
+            gain = filtered[k] * transitions[k + 1].T * predicted[k + 1] ** -1
+            covariance = filtered[k] + gain * (covariance - predicted[k + 1]) * gain.T
+            expected = torch.tensor([float(covariance[i, i]) for i in range(3)])
+            assert_close(actual[k].diagonal(), expected, rtol=1e-6, atol=0)

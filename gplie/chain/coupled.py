@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..compiled.algebra import block, diagonal_matrix, pad_rows, zeros
 from ..compiled.matrix import Matrix
+from ..compiled.trace import loop
 from .model import Reader, accumulate
 
 
@@ -33,26 +34,74 @@ class CoupledSteps(NamedTuple):
         return axes * math.isqrt(entries)
 
     def dense(self) -> tuple[Any, Any, Any]:
-        return _assemble(self.carry.detach(), self.mix.detach(), *self[2:])
+        carry, mix = self.carry.detach(), self.mix.detach()
+        order, nothing = _order(self.transition), zeros(mix, *mix.shape[-2:])
+        rest = [
+            [nothing, *(_diagonal(self.transition, i, j) for j in range(1, order))] for i in range(1, order)
+        ]
+        transition = block([[_lead_rows(carry, mix, self.transition)], *([block([row])] for row in rest)])
+        return transition, pad_rows(mix @ self.offset, self.size), _noise(mix, self.noise)
 
     def reader(self, length: Any, gradients: Any) -> Reader:
         return _CoupledReader(self, gradients)
 
 
-def _assemble(carry: Any, mix: Any, offset: Any, transition: Any, noise: Any) -> tuple[Any, Any, Any]:
-    axes, order = mix.shape[-1], math.isqrt(transition.shape[-1])
+def _order(matrices: Any) -> int:
+    return math.isqrt(matrices.shape[-1])
 
-    def entry(matrices: Any, i: int, j: int) -> Any:
-        """Block (i, j) of the axes' matrices, mixed from the left where it is an increment's row."""
-        column = matrices[..., :, i * order + j : i * order + j + 1]
-        return mix * column.mT if i == 0 else diagonal_matrix(column)
 
-    rest = range(1, order)
-    first_column = [carry, *(zeros(mix, axes, axes) for _ in rest)]
-    moves = [[first_column[i], *(entry(transition, i, j) for j in rest)] for i in range(order)]
-    top = [entry(noise, 0, 0) @ mix.mT, *(entry(noise, 0, j) for j in rest)]
-    spreads = [top, *([top[i].mT, *(entry(noise, i, j) for j in rest)] for i in rest)]
-    return block(moves), pad_rows(mix @ offset, axes * order), block(spreads)
+def _entries(matrices: Any, i: int, j: int) -> Any:
+    """Entry (i, j) of every axis's matrix, as a column."""
+    place = i * _order(matrices) + j
+    return matrices[..., :, place : place + 1]
+
+
+def _diagonal(matrices: Any, i: int, j: int) -> Any:
+    return diagonal_matrix(_entries(matrices, i, j))
+
+
+def _lead_rows(first: Any, mix: Any, matrices: Any) -> Any:
+    return block([[first, *(mix * _entries(matrices, 0, j).mT for j in range(1, _order(matrices)))]])
+
+
+def _noise(mix: Any, noise: Any) -> Any:
+    axes, rest = mix.shape[-1], range(1, _order(noise))
+    top = _lead_rows((mix * _entries(noise, 0, 0).mT) @ mix.mT, mix, noise)
+    rows = [
+        [top[..., :, i * axes : (i + 1) * axes].mT, *(_diagonal(noise, i, j) for j in rest)] for i in rest
+    ]
+    return block([[top], *([block([row])] for row in rows)])
+
+
+class _SparseTransition(NamedTuple):
+    """F, or its transpose, in a sweep. Below the lead rows, only the diagonals of its blocks are not zero."""
+
+    lead_rows: Matrix
+    matrices: Matrix
+    is_transposed: bool = False
+
+    @property
+    def mT(self) -> _SparseTransition:
+        return self._replace(is_transposed=not self.is_transposed)
+
+    def __matmul__(self, other: Matrix) -> Matrix:
+        (axes, size), order = self.lead_rows.shape, _order(self.matrices)
+        other = other if other.has_contiguous_rows() else other.clone()
+        if self.is_transposed:
+            result = self.lead_rows.mT @ other[..., :axes, :]
+        else:
+            result = Matrix.empty(size, other.shape[1])
+            result[..., :axes, :] = self.lead_rows @ other
+        for axis in loop(0, axes, unroll=other.shape[1] == 1):
+            for i in range(1, order):
+                places = (j * order + i if self.is_transposed else i * order + j for j in range(1, order))
+                terms = [
+                    other.row(j * axes + axis) * self.matrices.item(axis, at)
+                    for j, at in enumerate(places, 1)
+                ]
+                target = result.row(i * axes + axis)
+                target[...] = sum(terms, target) if self.is_transposed else sum(terms[1:], terms[0])
+        return result
 
 
 class _CoupledReader(NamedTuple):
@@ -60,7 +109,9 @@ class _CoupledReader(NamedTuple):
     gradients: CoupledSteps
 
     def at(self, k: Any) -> tuple[Any, Any, Any]:
-        return _assemble(*(buffer[k] for buffer in self.steps))
+        carry, mix, offset, transition, noise = (buffer[k] for buffer in self.steps)
+        sparse = _SparseTransition(_lead_rows(carry, mix, transition), transition)
+        return sparse, pad_rows(mix @ offset, self.steps.size), _noise(mix, noise)
 
     def pull(self, k: Any, transition: Any, shift: Any, noise: Any) -> None:
         mix = self.steps.mix[k]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import settings
+from ..compiled.algebra import broadcast_shapes
 from ..compiled.roots import noise_root
 from . import scan, sweep
 from .model import Filtered, Sites, Smoothed, Start, Steps
@@ -22,7 +23,7 @@ class Chain:
     def __init__(self, steps: Steps, sites: Sites, start: Start | None = None) -> None:
         fields = (*steps, *sites)
         shapes = {field.shape[:-3] for field in fields if isinstance(field, Tensor)}
-        self.batch_shape = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
+        self.batch_shape = broadcast_shapes(*shapes)
         self._fields = [self._flatten(field) if isinstance(field, Tensor) else field for field in fields]
         self._steps, self._sites = type(steps)(*self._fields[:-3]), Sites(*self._fields[-3:])
         self._schedule: Any = sweep if settings.sweeps(sites.value.device) else scan
@@ -97,7 +98,7 @@ class Chain:
 
 def sample_deviations(smoothed: Smoothed, count: int) -> Tensor:
     """Joint draws of the states less their smoothed means, of shape (..., N, n, count)."""
-    root = noise_root(smoothed.residual)
+    root = noise_root(smoothed.residual, smoothed.covariance)
     white = torch.randn(*root.shape[:-1], count, dtype=root.dtype, device=root.device)
     return recur(smoothed.gain, root @ white, reverse=True)
 

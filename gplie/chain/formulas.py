@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compiled.algebra import eye, pad_rows, solve, symmetric
+from ..compiled.algebra import block, eye, pad_rows, solve
 from .model import Filtered, Sites
 
 
@@ -31,8 +31,13 @@ def _observe_columns(site: Sites, matrix: Any) -> Any:
     return matrix[..., :, : site.design.shape[-1]] @ site.design.mT
 
 
+def sandwich(matrix: Any, covariance: Any) -> Any:
+    """matrix covariance matrixᵀ, by products from the left alone, which a sparse transition can do cheaply."""
+    return matrix @ (matrix @ covariance).mT
+
+
 def predict(mean: Any, covariance: Any, transition: Any, shift: Any, noise: Any) -> tuple[Any, Any]:
-    return transition @ mean + shift, transition @ covariance @ transition.mT + noise
+    return transition @ mean + shift, sandwich(transition, covariance) + noise
 
 
 def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]:
@@ -41,10 +46,21 @@ def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]
     innovation, cross = site.value - observe(site, mean), observe(site, covariance)
     precision, pivots = solve(_observe_columns(site, cross) + noise, eye(noise, noise.shape[-1]))
     gain, weighted = precision @ cross, precision @ innovation
-    # Joseph's form in two stages. The second is zero in exact arithmetic, and repairs the first's rounding.
-    reduced = covariance - gain.mT @ cross
-    reduced = reduced - (_observe_columns(site, reduced) - gain.mT @ noise) @ gain
-    filtered = Filtered(mean + gain.mT @ innovation, symmetric(reduced), gain, precision, weighted)
+    size, rows = covariance.shape[-1], noise.shape[-1]
+    if site.design is None:
+        # The observed rows of (I − KH) P are R Kᵀ, in which nothing cancels.
+        seen = noise @ gain
+        rest = (
+            covariance[..., rows:, rows:] - gain[..., :, rows:].mT @ cross[..., :, rows:]
+            if size > rows
+            else None
+        )
+        reduced = seen if rest is None else block([[seen], [block([[seen[..., :, rows:].mT, rest]])]])
+    else:
+        # Joseph's form in two stages. The second is zero but for the first's rounding, which it repairs.
+        reduced = covariance - gain.mT @ cross
+        reduced = reduced - (_observe_columns(site, reduced) - gain.mT @ noise) @ gain
+    filtered = Filtered(mean + gain.mT @ innovation, reduced, gain, precision, weighted)
     return filtered, innovation.mT @ weighted, pivots
 
 
@@ -61,7 +77,7 @@ def absorb_hessian(later: Any, site: Sites, step: Filtered) -> tuple[Any, Any]:
     half = later - _lift(site, projected, size)
     half_gain = step.gain @ half.mT - _lift(site, step.precision, size).mT
     hessian = half.mT - _lift(site, half_gain, size)
-    return step.precision + projected @ step.gain.mT, symmetric(hessian)
+    return step.precision + projected @ step.gain.mT, hessian
 
 
 def step_gradients(
@@ -99,9 +115,10 @@ def site_gradients(
 def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
     """The gain and residual covariance of sₖ given sₖ₊₁, from Cₖ, Fₖ₊₁ and Qₖ₊₁.
 
-    The residual is a sum of positive terms. C − C Λ̃ C would be cheaper, and turns negative after long gaps.
+    The residual is (I − EF) C (I − EF)ᵀ + E Q Eᵀ, in two stages as in `update`. C − C Λ̃ C would be cheaper,
+    and turns negative after long gaps.
     """
     cross = transition @ covariance
-    gain = solve(cross @ transition.mT + noise, cross)[0].mT
-    kept = (eye(gain, gain.shape[-1]) - transition.mT @ gain.mT).mT
-    return gain, kept @ covariance @ kept.mT + gain @ noise @ gain.mT
+    gain = solve(transition @ cross.mT + noise, cross)[0]
+    reduced = covariance - cross.mT @ gain
+    return gain.mT, reduced - gain.mT @ (transition @ reduced - noise @ gain)

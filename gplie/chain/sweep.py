@@ -152,7 +152,7 @@ def _covariances(length: Scalar, steps: Steps, filtered: Any, result: Smoothed) 
         transition, _, noise = reader.at(k + 1)
         gain, residual = formulas.reverse(filtered[k], transition, noise)
         result.gain[k], result.residual[k] = gain, residual
-        result.covariance[k] = symmetric(gain @ result.covariance[k + 1] @ gain.mT + residual)
+        result.covariance[k] = symmetric(gain @ (result.covariance[k + 1] @ gain.mT) + residual)
 
 
 def _adjoint(
@@ -190,7 +190,7 @@ def _adjoint(
                 weights, gradient, hessian, transition, before.mean, before.covariance
             )
             reader.pull(k, to_transition * exists, to_shift, to_noise)
-        gradient[...], hessian[...] = transition.mT @ gradient, transition.mT @ hessian @ transition
+        gradient[...], hessian[...] = transition.mT @ gradient, formulas.sandwich(transition.mT, hessian)
     if to_steps is not None:
         reader.finish()
 

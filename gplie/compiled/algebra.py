@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,12 @@ from .trace import Scalar, loop
 # A pivot this far below its diagonal entry is rounding error: that variable is fixed by the earlier ones.
 RANK_TOLERANCE = 1e-14
 _LARGEST_UNROLLED_SOLVE = 6
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
+    """As torch's function, which takes as long as a small filter does."""
+    distinct = set(map(tuple, shapes)) - {()}
+    return torch.Size(distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct))
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -47,7 +54,7 @@ def diagonal_matrix(column: Any) -> Any:
 def block(grid: Sequence[Sequence[Any]]) -> Any:
     """Joins a grid of matrices. Batch axes of tensors broadcast."""
     if not isinstance(grid[0][0], Matrix):
-        batch = torch.broadcast_shapes(*(part.shape[:-2] for row in grid for part in row))
+        batch = broadcast_shapes(*(part.shape[:-2] for row in grid for part in row))
         return torch.cat([torch.cat([p.expand(*batch, *p.shape[-2:]) for p in row], -1) for row in grid], -2)
     result = Matrix.empty(sum(row[0].shape[0] for row in grid), sum(part.shape[1] for part in grid[0]))
     top = 0

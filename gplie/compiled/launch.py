@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
@@ -64,32 +65,46 @@ def allocate(*shape: int) -> Tensor:
     return torch.from_numpy(np.empty(shape))
 
 
-def launch(program: Callable[..., None], batch: int, count: int, *arguments: Any) -> None:
+def launch(
+    program: Callable[..., None], batch: int, count: int, *arguments: Any, stepwise: bool = False
+) -> None:
     """Runs `program(count, *arguments)` for each member of the batch.
 
     Arguments may nest in tuples. Each tensor has shape (batch or 1, count or 1, rows, columns) and
     reaches the program as a `Buffer`. Anything else is a constant of the compiled code, and is hashable.
     Tensors that the program writes to have contiguous matrices and the full batch axis.
+
+    Threads share out the batch or, if the program is `stepwise` and treats each step alone, the steps.
     """
     tensors: list[Tensor] = []
     key = (program, _describe(arguments, tensors))
     if key not in _programs:
         with _compiling:
             _programs[key] = _compile(_trace(program, arguments, len(tensors)))
-    table = [count]
+    table = [0, batch, count]
     for tensor in tensors:
         (members, steps, _, _), strides = tensor.shape, tensor.stride()
         if members not in (1, batch) or steps not in (1, count):
             raise ValueError(f"Expected {batch} series of {count} steps, got shape {tuple(tensor.shape)}.")
         table += (tensor.data_ptr(), 8 * strides[0] * (members > 1), strides[1] * (steps > 1))
-    run = _programs[key]
-    threads = min(torch.get_num_threads(), batch, batch * count // _STEPS_WORTH_A_THREAD)
-    if threads <= 1:
-        run(np.array([0, batch, *table]))
+    run, extent = _programs[key], count if stepwise else batch
+    threads = max(min(torch.get_num_threads(), extent, batch * count // _STEPS_WORTH_A_THREAD), 1)
+    if threads == 1:
+        run(np.array(table))
         return
-    shares = [np.array([batch * i // threads, batch * (i + 1) // threads, *table]) for i in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(run, shares))
+    shares = np.array([table] * threads)
+    for share, (first, last) in zip(
+        shares, pairwise(extent * i // threads for i in range(threads + 1)), strict=True
+    ):
+        if stepwise:
+            share[2] = last - first
+            share[3::3] += 8 * first * share[5::3]
+        else:
+            share[:2] = first, last
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(run, shares[1:])
+        run(shares[0])
+        list(others)
 
 
 def _describe(argument: Any, tensors: list[Tensor]) -> Hashable:

@@ -129,7 +129,7 @@ class Matrix:
             raise ValueError(f"Cannot multiply matrices of shapes {self.shape} and {other.shape}.")
         if columns == 1 and rows > 1 and self.strides[0] == 1:
             return (other.mT @ self.mT).mT
-        if not other._has_contiguous_rows():
+        if not other.has_contiguous_rows():
             other = other.clone()
         result = Matrix.empty(rows, columns)
 
@@ -176,7 +176,7 @@ class Matrix:
     def _rows(self) -> Iterator[Any]:
         return loop(0, self.shape[0], unroll=self.shape[0] * self.shape[1] <= _UNROLL_LIMIT)
 
-    def _has_contiguous_rows(self) -> bool:
+    def has_contiguous_rows(self) -> bool:
         return self.strides[1] == 1 or self.shape[1] == 1
 
     def _address_of(self, row: Any, column: Any) -> ir.Value:
@@ -189,7 +189,7 @@ class Matrix:
     def _load(self, i: Any) -> Row:
         row = []
         for start, width in _pieces(self.shape[1]):
-            if self._has_contiguous_rows():
+            if self.has_contiguous_rows():
                 vector = builder().load(self._vector_address(i, start, width), align=8)
             else:
                 vector = ir.VectorType(REAL, width)(ir.Undefined)
@@ -200,7 +200,7 @@ class Matrix:
 
     def _store(self, i: Any, row: Row) -> None:
         for (start, width), vector in zip(_pieces(self.shape[1]), row, strict=True):
-            if self._has_contiguous_rows():
+            if self.has_contiguous_rows():
                 builder().store(vector, self._vector_address(i, start, width), align=8)
             else:
                 for j in range(width):

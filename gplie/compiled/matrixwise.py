@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +13,35 @@ from .launch import Buffer, allocate, can_compile, launch
 from .trace import Scalar, loop
 
 
-def map_matrices(formula: Callable[..., Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """`formula(*tensors)` for tensors with the same leading axes, compiled where no gradient is needed."""
+class Rows(NamedTuple):
+    """Stands for `table[index]`, which compiled code reads in place. The table is (K, rows, columns)."""
+
+    table: Any
+    index: Any
+
+
+def map_matrices(formula: Callable[..., Any], *arguments: Tensor | Rows) -> tuple[Tensor, ...]:
+    """`formula(*arguments)`, compiled where no gradient is needed. Leading axes broadcast to the first's."""
+    tensors = [a.table if isinstance(a, Rows) else a for a in arguments]
     if not can_compile(*tensors) or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
-        return formula(*tensors)
+        return formula(*(a.table[a.index] if isinstance(a, Rows) else a for a in arguments))
     batch = tensors[0].shape[:-2]
+
+    def flat(argument: Tensor | Rows) -> Any:
+        if isinstance(argument, Rows):
+            # As a single step, so that the launcher neither checks its length nor shares it out.
+            return _Table(argument.table.contiguous()[None, :1], argument.index.reshape(1, -1, 1, 1).double())
+        return argument.expand(*batch, -1, -1).reshape(1, batch.numel(), *argument.shape[-2:])
+
     shapes = _result_shapes(formula, tuple(t.shape[-2:] for t in tensors))
     results = tuple(allocate(1, batch.numel(), *shape) for shape in shapes)
-    matrices = tuple(t.reshape(1, -1, *t.shape[-2:]) for t in tensors)
-    launch(_map_matrices, 1, batch.numel(), formula, matrices, results)
+    launch(_map_matrices, 1, batch.numel(), formula, tuple(map(flat, arguments)), results, stepwise=True)
     return tuple(result.view(*batch, *result.shape[2:]) for result in results)
+
+
+class _Table(NamedTuple):
+    first: Any
+    index: Any
 
 
 @cache
@@ -31,8 +50,16 @@ def _result_shapes(formula: Callable[..., Any], shapes: tuple[torch.Size, ...]) 
 
 
 def _map_matrices(
-    count: Scalar, formula: Any, matrices: tuple[Buffer, ...], results: tuple[Buffer, ...]
+    count: Scalar, formula: Any, arguments: tuple[Any, ...], results: tuple[Buffer, ...]
 ) -> None:
+    def read(argument: Any, k: Scalar) -> Any:
+        if not isinstance(argument, _Table):
+            return argument[k]
+        rows, columns = argument.first.shape
+        return argument.first[0].view(rows, columns, argument.index[k].item().long() * (rows * columns))
+
     for k in loop(0, count):
-        for result, value in zip(results, formula(*(matrix[k] for matrix in matrices)), strict=True):
+        for result, value in zip(
+            results, formula(*(read(argument, k) for argument in arguments)), strict=True
+        ):
             result[k] = value

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from .algebra import broadcast_shapes
 from .launch import Buffer, allocate, can_compile, launch
 from .matrix import Matrix
 from .reverse import pull_back
@@ -28,8 +29,7 @@ def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
     """
     if not _are_plain(*tensors):
         return _evaluate_in_torch(formula, *tensors)
-    shapes = {t.shape[:-1] for t in tensors}
-    batch = shapes.pop() if len(shapes) == 1 else torch.broadcast_shapes(*shapes)
+    batch = broadcast_shapes(*(t.shape[:-1] for t in tensors))
     rows = [t.expand(*batch, -1).reshape(1, math.prod(batch), 1, t.shape[-1]) for t in tensors]
     needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     results = _Compiled.apply(formula, *rows) if needs_gradient else _run(formula, *rows)
@@ -46,7 +46,7 @@ def _are_plain(*tensors: Tensor) -> bool:
 def _run(formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
     count, widths = rows[0].shape[1], _result_widths(formula, tuple(row.shape[-1] for row in rows))
     results = tuple(allocate(1, count, 1, width) for width in widths)
-    launch(_map_rows, 1, count, formula, rows, results)
+    launch(_map_rows, 1, count, formula, rows, results, stepwise=True)
     return results
 
 
@@ -68,7 +68,7 @@ class _Compiled(torch.autograd.Function):
             to_rows = tuple(
                 allocate(*r.shape) if want else None for r, want in zip(rows, wanted, strict=True)
             )
-            launch(_pull_rows, 1, rows[0].shape[1], ctx.formula, rows, to_results, to_rows)
+            launch(_pull_rows, 1, rows[0].shape[1], ctx.formula, rows, to_results, to_rows, stepwise=True)
             return None, *to_rows
         # Higher derivatives and batched gradients need torch's own operations.
         with torch.enable_grad():
@@ -88,7 +88,7 @@ class _Compiled(torch.autograd.Function):
 
 
 def _evaluate_in_torch(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
-    batch = torch.broadcast_shapes(*(t.shape[:-1] for t in tensors))
+    batch = broadcast_shapes(*(t.shape[:-1] for t in tensors))
 
     def column(entry: Any) -> Tensor:
         return (entry if isinstance(entry, Tensor) else tensors[0].new_full((), entry)).expand(batch)

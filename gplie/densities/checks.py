@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compiled.algebra import broadcast_shapes
 from ..groups import Group
 
 
@@ -94,7 +95,7 @@ def require_covariance(name: str, matrix: Tensor, definite: bool) -> None:
 def broadcast(**shapes: tuple[int, ...]) -> torch.Size:
     """The common batch shape of the named arguments."""
     try:
-        return torch.broadcast_shapes(*shapes.values())
-    except RuntimeError:
+        return broadcast_shapes(*shapes.values())
+    except ValueError:
         listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
         raise ValueError(f"These batch shapes do not broadcast: {listed}.") from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,13 @@ from torch.nn.functional import pad
 
 from ..chain import Chain, CoupledSteps, Sites
 from ..compiled.algebra import block, eye, zeros
+from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
+from ..groups.formulas import Vector, flatten, negate, scale
 from ..likelihoods import PoseLikelihood, Site
 from .indexing import apply, positions
 from .observations import Knots, Sensor
-from .prior import Prior, angular_axes, as_rows, propagators, turning
+from .prior import Prior, angular_axes, as_rows, turning
 from .relaxation import solve_fixed_point
 
 # A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
@@ -48,7 +50,7 @@ class Problem:
     knots: Knots
     #: With one reading for each knot.
     sensors: tuple[Sensor, ...]
-    #: Each axis's step (B, K, dim, m²), and the axes (B, K, dim) that carry on from the previous knot.
+    #: Each axis's step (B, K, dim, m²), and ones for the axes (B, K, dim) that carry on from the previous knot.
     transition: Tensor
     noise: Tensor
     is_tied: Tensor
@@ -82,7 +84,7 @@ class Problem:
         noise[loose] = noise[loose].masked_fill(touches_increment, 0.0) + restart
         normaliser = 0.5 * (is_loose.sum(1) * (math.tau * width).log()).sum(-1)
         readings = tuple(knots.readings(i, sensor) for i, sensor in enumerate(sensors))
-        return cls(prior, knots, readings, transition, noise, ~is_loose, normaliser)
+        return cls(prior, knots, readings, transition, noise, (~is_loose).to(width.dtype), normaliser)
 
     def select(self, members: Tensor) -> Problem:
         sensors = tuple(sensor.select(members) for sensor in self.sensors)
@@ -106,7 +108,7 @@ class Problem:
     @cached_property
     def drift(self) -> Tensor:
         """The mean velocity's share (B, K, dim) of each increment."""
-        return self.prior.mean_velocity[:, None] * self.knots.steps[..., None]
+        return self.prior.mean_velocity[:, None] * (self.knots.steps[..., None] * self.is_tied)
 
 
 class Linearisation:
@@ -116,12 +118,18 @@ class Linearisation:
         self.problem, self.poses, self.velocities = problem, poses, velocities
         group = problem.prior.group
         first, start = problem.prior.opening or (poses[:, :1], None)
-        increments = group.difference(torch.cat([first, poses[:, :-1]], 1), poses) * problem.is_tied
-        carry, mix = propagators(group, increments, problem.knots.is_split)
-        offset = (problem.drift * problem.is_tied - increments).unsqueeze(-1)
+        earlier = torch.cat([first, poses[:, :-1]], 1)
+        *matrices, offset = evaluate(_step_formula(group), earlier, poses, problem.is_tied)
+        carry, mix = (matrix.unflatten(-1, (group.dim, -1)) for matrix in matrices)
+        offset = (offset + problem.drift).unsqueeze(-1)
         self.steps = CoupledSteps(carry, mix, offset, problem.transition, problem.noise)
         self.sites, self.log_scale = observe(problem, poses, velocities)
         self.chain = Chain(self.steps, self.sites, start)
+
+    @cached_property
+    def means(self) -> Tensor:
+        """The smoothed chain states (B, K, n, 1). They have a graph only if it was on when first asked for."""
+        return self.chain.means()
 
     @property
     def reference(self) -> Reference:
@@ -157,9 +165,22 @@ class Linearisation:
         return evidence + (weights * mode).sum((1, 2))
 
 
+@cache
+def _step_formula(group: Group) -> Formula:
+    """Ad(Exp(−Ω)), J(Ω) and −Ω for the reference's increment Ω, which counts as zero on loose axes."""
+
+    def formula(earlier: Vector, pose: Vector, is_tied: Vector) -> tuple[Vector, ...]:
+        back = group.between_formula(pose, earlier)
+        offset = [entry * tied for entry, tied in zip(group.log_formula(back), is_tied, strict=True)]
+        carry = [scale(tied, row) for row, tied in zip(group.adjoint_formula(back), is_tied, strict=True)]
+        return flatten(carry), flatten(group.jacobian_formula(negate(offset))), offset
+
+    return formula
+
+
 def deviations(chain: Chain, dim: int) -> Tensor:
     """The filter's standard deviations (B, K, dim) of δ, as a scale for changes of the reference."""
-    return chain.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., :dim].abs().sqrt()
+    return chain.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., :dim].abs().sqrt_()
 
 
 def observe(problem: Problem, poses: Tensor, velocities: Tensor) -> tuple[Sites, Tensor]:

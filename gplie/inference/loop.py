@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiled.pointwise import Formula, evaluate
+from ..groups import Group
+from ..groups.formulas import Vector, scale
 from .indexing import take
 from .linearise import Linearisation, Problem, Reference, deviations
 from .prior import turn
 from .relaxation import Pace
 
-# Converged means that no pose would move by more than this many of its standard deviations.
+# Converged means that no pose is further from the mode than this many of its standard deviations.
 _TOLERANCE = 2e-5
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
 _MOST_PASSES = 1000
 _LONGEST_TURN = 1.0
+_FASTEST_RATE = 0.01
+# Most searches are over before a change of pace could pay for itself.
+_PLAIN_PASSES = 3
 
 
 class ConvergenceError(RuntimeError):
@@ -37,16 +44,19 @@ class ConvergenceError(RuntimeError):
 
 
 class _Progress(NamedTuple):
-    """The series that are still moving, with their last steps in standard deviations."""
+    """The series that are still moving, and the size (B,) of their last steps."""
 
     members: Tensor
     poses: Tensor
     velocities: Tensor
-    pace: Pace
+    size: Tensor
+    pace: Pace | None
 
     def select(self, index: Tensor) -> _Progress:
-        pace = Pace(*(field[index] for field in self.pace))
-        return _Progress(self.members[index], self.poses[index], self.velocities[index], pace)
+        pace = self.pace and Pace(*(field[index] for field in self.pace))
+        return _Progress(
+            self.members[index], self.poses[index], self.velocities[index], self.size[index], pace
+        )
 
 
 def converge(problem: Problem, start: Reference) -> Linearisation:
@@ -54,60 +64,80 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
 
     A series stops when it has converged, so it gets the answer, and costs the time, that it would alone.
     """
-    poses, velocities = start.poses.clone(), start.velocities.clone()
-    batch, members = len(poses), np.arange(len(poses))
-    active, everyone = problem, torch.arange(batch, device=poses.device)
-    progress = _Progress(everyone, start.poses, start.velocities, Pace.fresh(velocities))
-    for _ in range(_MOST_PASSES):
+    poses, velocities = start.poses, start.velocities
+    batch, members, active = len(poses), np.arange(len(poses)), problem
+    progress = _Progress(
+        torch.arange(batch, device=poses.device), poses, velocities, poses.new_zeros(batch), None
+    )
+    for passes in range(_MOST_PASSES):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
             linearisation = Linearisation(active, progress.poses, progress.velocities)
         with torch.no_grad():
-            distance, moved = _step(linearisation, progress)
-        # The pass's only wait for the device.
-        distances = np.array(distance.tolist())
-        if not np.isfinite(distances).all():
-            raise ConvergenceError("met a value that is not finite", members[~np.isfinite(distances)], batch)
-        is_done = distances < 1
-        if is_done.all() and active is problem:
-            return linearisation
-        del linearisation
-        if is_done.any():
-            poses[progress.members], velocities[progress.members] = progress.poses, progress.velocities
+            step = _Step(linearisation, progress)
+            # The pass's only wait for the device.
+            distances = np.array(step.distance.tolist())
+            if not np.isfinite(distances).all():
+                raise ConvergenceError(
+                    "met a value that is not finite", members[~np.isfinite(distances)], batch
+                )
+            is_done = distances < 1
+            if is_done.all() and active is problem:
+                return linearisation
+            del linearisation
+            if is_done.any():
+                poses = poses.index_put((progress.members,), progress.poses)
+                velocities = velocities.index_put((progress.members,), progress.velocities)
             if is_done.all():
-                return Linearisation(problem, poses, velocities)
-            members = members[~is_done]
-            going = (distance < 1).byte().argsort(stable=True)[: len(members)]
-            with torch.no_grad():
-                active, moved = active.select(going), moved.select(going)
-        progress = moved
-    raise ConvergenceError(f"did not converge in {_MOST_PASSES} passes", members, batch)
+                break
+            progress = step.taken(is_paced=passes >= _PLAIN_PASSES)
+            if is_done.any():
+                members = members[~is_done]
+                going = (step.distance < 1).byte().argsort(stable=True)[: len(members)]
+                active, progress = active.select(going), progress.select(going)
+    else:
+        raise ConvergenceError(f"did not converge in {_MOST_PASSES} passes", members, batch)
+    return Linearisation(problem, poses, velocities)
 
 
-def _step(linearisation: Linearisation, progress: _Progress) -> tuple[Tensor, _Progress]:
-    """How far (B,) each series is from converged, with 1 as the threshold, and its next reference."""
-    prior, poses = linearisation.problem.prior, progress.poses
-    group = prior.group
-    states = linearisation.chain.means().squeeze(-1)
-    change = states[..., : group.dim]
-    floor = _ROUNDING / _TOLERANCE * poses.abs().amax((1, 2), keepdim=True)
-    step = (
-        change
-        / (deviations(linearisation.chain, group.dim) + floor)
-        * linearisation.problem.is_real.unsqueeze(-1)
-    )
-    pace = progress.pace.next(step)
-    length = pace.length
-    if any(group.angular):
-        length = torch.minimum(length, _LONGEST_TURN / turn(group, change).amax(1, keepdim=True))
-    # Padding follows the last real knot, so that it changes nothing.
-    length = take(length, linearisation.problem.last_real)
-    moved = group.normalize(group.retract(poses, change * length.unsqueeze(-1)))
-    distance, velocities = step.abs().amax((1, 2)) / _TOLERANCE, progress.velocities
-    if any(sensor.likelihood.observes_velocity for sensor in linearisation.problem.sensors):
-        velocities = prior.velocity(prior.local(states))
-        shift = (velocities - progress.velocities).abs().amax((1, 2)) / (
-            velocities.abs().amax((1, 2)) + 1e-300
+class _Step:
+    """The move that one pass proposes. `distance` (B,) is below 1 for a series that has converged."""
+
+    def __init__(self, linearisation: Linearisation, progress: _Progress) -> None:
+        self.problem, self.progress, prior = linearisation.problem, progress, linearisation.problem.prior
+        states = linearisation.means[..., 0]
+        self.change, self.velocities = states[..., : prior.group.dim], progress.velocities
+        floor = _ROUNDING / _TOLERANCE * progress.poses.abs().amax((1, 2), keepdim=True)
+        self.scaled = self.change / deviations(linearisation.chain, prior.group.dim).add_(floor)
+        self.size = self.scaled.abs().amax((1, 2))
+        if any(sensor.likelihood.observes_velocity for sensor in self.problem.sensors):
+            self.velocities = prior.velocity(prior.local(states))
+            shift = (self.velocities - progress.velocities).abs().amax((1, 2))
+            self.size = self.size.maximum(shift / (100 * self.velocities.abs().amax((1, 2)) + 1e-300))
+        # The posterior takes this step too. What is left after it shrinks as this step did from the last.
+        rate = (self.size / progress.size).nan_to_num(1.0).clamp(_FASTEST_RATE, 1.0)
+        self.distance = self.size * rate / _TOLERANCE
+
+    def taken(self, is_paced: bool) -> _Progress:
+        group, progress, pace = self.problem.prior.group, self.progress, None
+        length = torch.ones_like(self.size[:, None])
+        if is_paced:
+            pace = (progress.pace or Pace.fresh(self.scaled)).next(
+                self.scaled * self.problem.is_real.unsqueeze(-1)
+            )
+            # Padding follows the last real knot, so that it changes nothing.
+            length = take(pace.length, self.problem.last_real)
+        if any(group.angular):
+            length = length.minimum(_LONGEST_TURN / turn(group, self.change).amax(1, keepdim=True))
+        (poses,) = evaluate(_move_formula(group), progress.poses, self.change, length.unsqueeze(-1))
+        return _Progress(
+            progress.members, poses, self.velocities, self.size, pace and pace._replace(length=length)
         )
-        distance = torch.maximum(distance, shift / (100 * _TOLERANCE))
-    return distance, _Progress(progress.members, moved, velocities, pace._replace(length=length))
+
+
+@cache
+def _move_formula(group: Group) -> Formula:
+    def formula(pose: Vector, change: Vector, length: Vector) -> tuple[Vector]:
+        return (group.normalize_formula(group.retract_formula(pose, scale(length[0], change))),)
+
+    return formula

@@ -26,7 +26,7 @@ class PathPosterior:
         problem = linearisation.problem
         self.prior, self.group, self.typical_step = problem.prior, problem.prior.group, typical_step
         self.is_split = problem.knots.is_split
-        states = linearisation.chain.means().squeeze(-1)
+        states = linearisation.means.squeeze(-1)
         poses = self.group.retract(linearisation.poses, states[..., : self.group.dim])
         increments = self.group.difference(before(poses), poses)
         times = problem.knots.times.contiguous()

@@ -24,7 +24,9 @@ class Pace(NamedTuple):
 
     @classmethod
     def fresh(cls, like: Tensor) -> Pace:
-        return cls(torch.zeros_like(like), torch.ones_like(like[..., 0]), torch.full_like(like[..., 0], _LONGEST))
+        return cls(
+            torch.zeros_like(like), torch.ones_like(like[..., 0]), torch.full_like(like[..., 0], _LONGEST)
+        )
 
     def next(self, step: Tensor) -> Pace:
         """The secant rule, knot by knot: go less far where steps swing back, and further where they creep on."""

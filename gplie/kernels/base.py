@@ -13,8 +13,9 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from torch import Tensor
 
 from .. import statespace
+from ..compiled.algebra import broadcast_shapes
 from ..operators import LazyKernelOperator, PredictionStrategy, PriorOperator
-from ..operators.inputs import broadcast, check_precision, require_finite
+from ..operators.inputs import check_precision, require_finite
 from ..statespace import Arma, StateSpace
 
 #: How far a kernel that is a series may be from its formula, at unit variance, by default.
@@ -57,7 +58,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
                 "last_dim_is_batch is not supported. Move that axis into the inputs' batch axes."
             )
         column = self._time_column(list(range(x1.shape[-1])))
-        batch = broadcast(self.batch_shape, x1.shape[:-2], x2.shape[:-2])
+        batch = broadcast_shapes(self.batch_shape, x1.shape[:-2], x2.shape[:-2])
         rows = _times(x1, column)
         columns = rows if x2 is x1 else _times(x2, column)
         start = None if self.is_stationary else _earliest(rows, columns)
@@ -81,7 +82,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
     @property
     def batch_shape(self) -> torch.Size:
         # The inherited property walks the whole tree once for every level of it.
-        return broadcast(self._batch_shape, *(part.batch_shape for part in self._parts()))
+        return broadcast_shapes(self._batch_shape, *(part.batch_shape for part in self._parts()))
 
     @batch_shape.setter
     def batch_shape(self, shape: torch.Size) -> None:
@@ -112,7 +113,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
         return columns[0]
 
     def _with_batch(self, arma: Arma) -> Arma:
-        batch = broadcast(self.batch_shape, arma.variance.shape)
+        batch = broadcast_shapes(self.batch_shape, arma.variance.shape)
         return Arma(arma.ar.expand(*batch, -1), arma.ma.expand(*batch, -1), arma.variance.expand(batch))
 
     def _assign(self, name: str, value: Any) -> None:

@@ -15,9 +15,9 @@ from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor
 
 from ..chain import Chain, Steps, recur
-from ..compiled.algebra import symmetric
+from ..compiled.algebra import broadcast_shapes, symmetric
 from ..compiled.roots import noise_root
-from .inputs import broadcast, flat_positions, invert, join_times, take_rows
+from .inputs import flat_positions, invert, join_times, take_rows
 from .observations import require_definite, scalar_sites
 from .ranges import Step, compose_ranges
 from .structured import StructuredOperator
@@ -169,7 +169,7 @@ class MarkovOperator(StructuredOperator):
             product = take_rows(self._read(recur(transition, noise @ pulled)), back)[..., :rows, :]
             if self.noise is not None:
                 product = product + self.noise[..., None] * right
-            product = product.expand(*broadcast(product.shape[:-2], self.batch_shape), -1, -1)
+            product = product.expand(*broadcast_shapes(product.shape[:-2], self.batch_shape), -1, -1)
             return product.to(torch.promote_types(self.dtype, right.dtype)).contiguous()
 
         return multiply
@@ -235,7 +235,7 @@ class MarkovOperator(StructuredOperator):
             raise NotPSDError("The covariance is singular: it has a repeated time and no noise.")
         steps, order = self._chain_through(self.times)
         if right.shape[:-2] != self.batch_shape:
-            right = right.expand(*broadcast(right.shape[:-2], self.batch_shape), -1, -1)
+            right = right.expand(*broadcast_shapes(right.shape[:-2], self.batch_shape), -1, -1)
         values = take_rows(right, order)
         if right.shape[-1] > 1:
             values = values.movedim(-1, 0)[..., None].contiguous()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +12,6 @@ from torch import Tensor
 
 # The share of the kernel's fastest timescale by which rounding may move a time.
 _COARSEST_ROUNDING = 0.01
-
-
-def broadcast(*shapes: Sequence[int]) -> torch.Size:
-    """`torch.broadcast_shapes`, which is slow, with a shortcut for shapes that are empty or equal."""
-    distinct = {tuple(shape) for shape in shapes if shape}
-    return torch.broadcast_shapes(*distinct) if len(distinct) > 1 else torch.Size(next(iter(distinct), ()))
 
 
 def sort_times(times: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -60,7 +53,7 @@ def take_rows(matrix: Tensor, order: Tensor | None) -> Tensor:
     """The rows of (..., N, k) in the order (..., M). Batch axes broadcast."""
     if order is None:
         return matrix
-    batch = broadcast(matrix.shape[:-2], order.shape[:-1])
+    batch = broadcast_shapes(matrix.shape[:-2], order.shape[:-1])
     return matrix.expand(*batch, -1, -1).gather(-2, order[..., None].expand(*batch, -1, matrix.shape[-1]))
 
 
@@ -73,7 +66,7 @@ def invert(order: Tensor | None) -> Tensor | None:
 
 
 def join_times(first: Tensor, second: Tensor) -> Tensor:
-    batch = broadcast(first.shape[:-1], second.shape[:-1])
+    batch = broadcast_shapes(first.shape[:-1], second.shape[:-1])
     return torch.cat([first.expand(*batch, -1), second.expand(*batch, -1)], -1)
 
 

@@ -9,9 +9,10 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from ..chain import Steps
+from ..compiled.algebra import broadcast_shapes
 from ..statespace import StateSpace
 from .base import MarkovOperator
-from .inputs import broadcast, sort_times
+from .inputs import sort_times
 from .structured import same_times
 
 
@@ -56,7 +57,7 @@ class PriorOperator(MarkovOperator):
 
     def _merged(self, other: PriorOperator, space: StateSpace) -> PriorOperator:
         merged = self._replace(**vars(space), start=other.start if self.start is None else self.start)
-        return merged._expand_batch(broadcast(merged.batch_shape, other.batch_shape))
+        return merged._expand_batch(broadcast_shapes(merged.batch_shape, other.batch_shape))
 
 
 def steps_from(space: StateSpace, start: float | None, times: Tensor) -> Steps:

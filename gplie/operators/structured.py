@@ -10,8 +10,8 @@ import torch
 from linear_operator.operators import ConstantDiagLinearOperator, DiagLinearOperator, LinearOperator
 from torch import Tensor
 
+from ..compiled.algebra import broadcast_shapes
 from ..statespace import Role, StateSpace
-from .inputs import broadcast
 
 
 class StructuredOperator(LinearOperator):
@@ -93,7 +93,7 @@ class StructuredOperator(LinearOperator):
         if (rows, columns) != (1, 1) or len(counts) < len(batch):
             return super().repeat(*sizes)
         if all(1 in pair for pair in zip(counts, batch, strict=True)):
-            return self._expand_batch(broadcast(counts, batch))
+            return self._expand_batch(broadcast_shapes(counts, batch))
         return self._map_batch(lambda part, axes: part.repeat(*counts, *[1] * axes), expand=True)
 
     def _size(self) -> torch.Size:
@@ -146,7 +146,7 @@ class StructuredOperator(LinearOperator):
 
     def _batch_of(self, *names: str) -> torch.Size:
         tensors = self._tensors(*names).items()
-        return broadcast(*(part.shape[: part.ndim - self._EVENT_AXES[name]] for name, part in tensors))
+        return broadcast_shapes(*(part.shape[: part.ndim - self._EVENT_AXES[name]] for name, part in tensors))
 
     def _map_batch(self, change: Callable[[Tensor, int], Tensor], expand: bool) -> Self:
         """Applies `change(tensor, event axes)` to each tensor, once it has all the batch axes."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..compiled.algebra import eye, symmetric
+from ..compiled.algebra import broadcast_shapes, eye, symmetric
 from ..compiled.launch import allocate, can_compile, launch
 from ..compiled.trace import Scalar, loop
 from . import series
@@ -23,7 +23,7 @@ def discretise(
     """
     if not can_compile(drift, diffusion, steps):
         return _discretise_in_torch(drift, diffusion, rate, depth, steps)
-    batch = torch.broadcast_shapes(drift.shape[:-2], diffusion.shape[:-2], rate.shape, steps.shape[:-1])
+    batch = broadcast_shapes(drift.shape[:-2], diffusion.shape[:-2], rate.shape, steps.shape[:-1])
     size, length = drift.shape[-1], steps.shape[-1]
     transition, noise = _Discretise.apply(
         drift.expand(*batch, size, size).reshape(-1, 1, size, size),

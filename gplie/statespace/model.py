@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import block, eye, symmetric, zeros
+from ..compiled.algebra import block, broadcast_shapes, eye, symmetric, zeros
 from .discretise import discretise
 from .steps import SdeSteps
 
@@ -58,9 +58,7 @@ class StateSpace:
     @property
     def batch_shape(self) -> torch.Size:
         matrices = (self.drift, self.diffusion, self.initial)
-        return torch.broadcast_shapes(
-            *(m.shape[:-2] for m in matrices), self.readout.shape[:-1], self.rate.shape
-        )
+        return broadcast_shapes(*(m.shape[:-2] for m in matrices), self.readout.shape[:-1], self.rate.shape)
 
     def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:
         """A and Q (..., N, m, m) with s(t + h) = A s(t) + N(0, Q), for steps h ≥ 0 of shape (..., N)."""
