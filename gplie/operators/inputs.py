@@ -10,6 +10,8 @@ import torch
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from ..compiled.algebra import broadcast_shapes
+
 # The share of the kernel's fastest timescale by which rounding may move a time.
 _COARSEST_ROUNDING = 0.01
 
