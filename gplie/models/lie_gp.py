@@ -32,9 +32,10 @@ from ..likelihoods import LieLikelihood, PoseLikelihood
 from ..likelihoods.parameters import register_constant
 from .clock import Clock, require_precision
 from .intensity import Intensity
+from .objects import from_matrices
 from .posterior import Arrangement, LiePosterior
 from .recording import Recording
-from .series import Series, as_tensor, broadcast
+from .series import Series, as_observations, broadcast
 from .summary import Summary
 
 _LARGEST_COMPARED_TENSOR = 4096
@@ -100,7 +101,7 @@ class LieGP(gpytorch.models.GP):
             self.prior_group = self.group
         self.other_likelihoods = torch.nn.ModuleList()
         self.intensity: Intensity | None = None
-        poses = as_tensor(poses, "poses")
+        poses = as_observations(poses, likelihood)
         register_constant(self, "mean_velocity", mean_velocity, self.group.dim)
         self.register_buffer("_like", poses.new_zeros(0).detach(), persistent=False)
         #: What `gplie.fit` found on the way, as plain values.
@@ -136,7 +137,7 @@ class LieGP(gpytorch.models.GP):
         further back, or a pose that arrives that late, smooths the whole series again.
         """
         with torch.inference_mode(False), torch.no_grad():
-            poses = as_tensor(pose, "pose")
+            poses = from_matrices(as_observations(pose, self.likelihood), self.group)
             poses = poses.unsqueeze(-2 if poses.shape[-1:] == (self.group.width,) else -1)
             row = self._read(
                 time[..., None] if isinstance(time, Tensor) else np.asarray(time)[..., None],
@@ -233,10 +234,10 @@ class LieGP(gpytorch.models.GP):
         path = self._path(seconds)
         if seconds.ndim == len(self._batch) + 2 and seconds.shape[-1] == 1:
             seconds = seconds.squeeze(-1)
-        return LiePosterior(path, self.group, seconds, self._batch, self._like.dtype, noise)
+        return LiePosterior(path, self.group, seconds, self._batch, self._like.dtype, noise, times)
 
     def _read(self, times: Any, values: Any, likelihood: LieLikelihood) -> Series:
-        values = as_tensor(values, "poses").to(self._like.device)
+        values = as_observations(values, likelihood).to(self._like.device)
         return Series.read(times, values, likelihood, self._recording.clock)
 
     def _read_query(self, times: Any) -> Tensor:
@@ -267,8 +268,8 @@ class LieGP(gpytorch.models.GP):
             ):
                 return stream.posterior()
             if self._solved is None:
-                solution = self._solve()
-                self._solved = solution.reference, PathPosterior(solution, self.assemble()[2].typical_step)
+                solution, data = self._solve()
+                self._solved = solution.reference, PathPosterior(solution, data.typical_step)
         (knots, poses, velocities), posterior = self._solved
         if not needs_graph:
             return posterior
@@ -277,9 +278,9 @@ class LieGP(gpytorch.models.GP):
             Linearisation(Problem.build(prior, sensors, knots), poses, velocities), posterior.typical_step
         )
 
-    def _solve(self) -> Linearisation:
+    def _solve(self) -> tuple[Linearisation, Observations]:
         prior, sensors, data = self.assemble()
-        return Solver(data, Splits.LOST).solve(prior, sensors)
+        return Solver(data, Splits.LOST).solve(prior, sensors), data
 
     def _current_stream(self) -> Stream | None:
         """Drops what was solved under other hyperparameters, and gives the stream if there still is one."""
@@ -295,7 +296,7 @@ class LieGP(gpytorch.models.GP):
             is_plain and isinstance(self.likelihood, PoseLikelihood) and sensors[0].arguments[0].shape[1] == 1
         ):
             raise ValueError("update needs a model with one sensor, of poses that all have the same noise.")
-        return Stream(self._solve(), sensors[0])
+        return Stream(self._solve()[0], sensors[0])
 
     def _assemble(self, recording: Recording) -> tuple[torch.Size, Prior, list[Sensor], Observations]:
         space, arguments = self.covar_module.state_space(), self._site_arguments()
@@ -351,5 +352,5 @@ def _require_likelihood(likelihood: Any) -> LieLikelihood:
 def _fingerprint(tensor: Tensor) -> Any:
     """Changes when the tensor does. Reading a large one would cost more than the query."""
     if tensor.numel() <= _LARGEST_COMPARED_TENSOR:
-        return tensor.tolist()
+        return tensor.shape, tensor.numpy(force=True).tobytes()
     return tensor.data_ptr(), tensor._version, float(tensor.detach().sum()) if tensor.requires_grad else None
