@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..groups import Group
 from .series import as_tensor
 
 
-def pad(times: Sequence[Any], poses: Sequence[Any]) -> tuple[Any, Tensor]:
+def pad(times: Sequence[Any], poses: Sequence[Any], group: Group | None = None) -> tuple[Any, Tensor]:
     """Stacks clips into times (B, N) and poses (B, N, width), where N is the longest clip's length.
 
     A shorter clip repeats its last time with NaN poses, which add nothing to any value or gradient.
-    Times come back as a tensor in their own dtype, or as an array if they are dates.
+    Times come back as a tensor in their own dtype, or as an array if they are dates. With `group`, the columns
+    of data frames are checked against it.
     """
     if len(times) != len(poses) or not len(times):
         raise ValueError(f"Expected one or more clips, got {len(times)} of times and {len(poses)} of poses.")
     stamps = [t if isinstance(t, Tensor) else np.asarray(t) for t in times]
-    clips = [as_tensor(clip, "Each clip") for clip in poses]
+    clips = [as_tensor(clip, "Each clip", group) for clip in poses]
     for index, (stamp, clip) in enumerate(zip(stamps, clips, strict=True)):
         if (
             stamp.ndim != 1

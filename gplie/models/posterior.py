@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -15,6 +17,8 @@ from ..groups import Group
 from ..inference import PathPosterior
 from ..inference.indexing import apply
 from ..inference.linearise import change_group
+from ..io import to_dataframe, to_scipy
+from .objects import from_matrices
 from .series import as_tensor, broadcast
 
 
@@ -51,6 +55,17 @@ def _as_when_asked(method: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _labels(times: Any, shape: torch.Size) -> Any:
+    """A copy of the times as the caller wrote them, for a table's index."""
+    if isinstance(times, Tensor):
+        return times.detach().clone().reshape(shape)
+    return (
+        pd.Index(times, copy=True)
+        if isinstance(times, pd.Index | pd.Series)
+        else np.array(times).reshape(shape)
+    )
+
+
 class LiePosterior:
     """The path at M times. Each result is computed when it is first read.
 
@@ -65,8 +80,10 @@ class LiePosterior:
         batch: torch.Size,
         dtype: torch.dtype,
         noise: Tensor | None = None,
+        asked: Any = None,
     ) -> None:
         self.group, self._path, self._dtype = group, path, dtype
+        self._asked = _labels(times if asked is None else asked, times.shape)
         self._keeps_graph = torch.is_grad_enabled()
         self._arrangement = Arrangement(batch, times.shape)
         self._times = self._arrangement.flatten(times)
@@ -125,7 +142,7 @@ class LiePosterior:
     @_as_when_asked
     def marginal_log_prob(self, poses: Any) -> Tensor:
         """The log-density (..., M) of each pose (..., M, width) on its own, against the Haar measure."""
-        poses = as_tensor(poses, "poses").to(self._pose)
+        poses = from_matrices(as_tensor(poses, "poses", self.group), self.group).to(self._pose)
         if poses.ndim == 1 and self.group.width == 1:
             poses = poses.unsqueeze(-1)
         restore = self._arrangement.restore
@@ -134,6 +151,25 @@ class LiePosterior:
             .log_prob(poses)
             .to(self._dtype)
         )
+
+    def to_dataframe(self, std: bool = True, velocity: bool = False) -> pd.DataFrame:
+        """The mean, indexed by the times or dates that were asked for. Batch axes are outer levels.
+
+        `std` adds columns such as `std_x`, and `velocity` such as `vel_x`, all in the body frame.
+        """
+        wanted = {"covariance": std, "velocity": velocity, "velocity_covariance": std and velocity}
+        fields = {field: getattr(self, field) for field in wanted if wanted[field]}
+        times = self._asked.cpu().numpy() if isinstance(self._asked, Tensor) else self._asked
+        return to_dataframe(times, self.mean, self.group, **fields)
+
+    def to_scipy(self) -> Any:
+        """The mean as a `Rotation`, or on SE(3) a `RigidTransform`."""
+        return to_scipy(self.mean, self.group)
+
+    @_as_when_asked
+    def to_matrix(self) -> Tensor:
+        """The mean as matrices: (..., M, 3, 3) on SO(3) and SE(2), and (..., M, 4, 4) on SE(3)."""
+        return self.group.to_matrix(self.mean)
 
     @cached_property
     def _query(self) -> Any:

@@ -8,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..likelihoods import LieLikelihood
+from ..groups import Euclidean, Group
+from ..likelihoods import LieLikelihood, PoseLikelihood
 from ..likelihoods.base import refuse_rows
 from .clock import Clock, require_precision
+from .objects import from_matrices, from_object
 
 # Stands for the step of a series whose times are all the same.
 _ASSUMED_STEP = 0.05
 
 
-def as_tensor(values: Any, name: str) -> Tensor:
-    """A tensor, array, data frame or list as a floating-point tensor. Python numbers keep all their digits."""
+def as_tensor(values: Any, name: str, group: Group | None = None) -> Tensor:
+    """A tensor, array, list, or SciPy or pandas object as a floating-point tensor, with all its digits."""
+    values = from_object(values, group)
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
@@ -29,6 +32,12 @@ def as_tensor(values: Any, name: str) -> Tensor:
                 f"{name} must be a rectangular array of numbers (gplie.pad batches clips)."
             ) from error
     return values if values.is_floating_point() else values.double()
+
+
+def as_observations(values: Any, likelihood: LieLikelihood) -> Tensor:
+    """A sensor's readings as a tensor. The sensor says which of a data frame's columns it needs."""
+    is_pose = isinstance(likelihood, PoseLikelihood)
+    return as_tensor(values, "poses", likelihood.group if is_pose else Euclidean(likelihood.width))
 
 
 def broadcast(**shapes: torch.Size) -> torch.Size:
@@ -49,7 +58,10 @@ class Series(NamedTuple):
 
     @classmethod
     def read(cls, times: Any, values: Any, likelihood: LieLikelihood, clock: Clock) -> Series:
-        seconds, values, width = clock.seconds(times), as_tensor(values, "poses").double(), likelihood.width
+        seconds, values, width = clock.seconds(times), as_observations(values, likelihood), likelihood.width
+        values = values.double()
+        if isinstance(likelihood, PoseLikelihood):
+            values = from_matrices(values, likelihood.group, (seconds.squeeze(-1).shape or (1,))[-1])
         seconds = seconds.to(values.device)
         if width == 1 and (values.ndim == 1 or values.shape[-1:] != (1,)):
             values = values.unsqueeze(-1)
