@@ -4,21 +4,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import distributions, fitting, io, kernels, likelihoods, mlls, models, nn, settings  # noqa: F401
-    from .fitting import fit  # noqa: F401
-    from .groups import S3, SE2, SE3, SO3, Circle, Euclidean, Group, Product, Torus  # noqa: F401
+    from . import comparison, distributions, fitting, io, kernels, likelihoods, mlls, models, nn, settings  # noqa: F401
+    from .comparison import compare  # noqa: F401
+    from .fitting.fit import fit  # noqa: F401
+    from .groups import S3, SE2, SE3, SO3, Circle, Euclidean, Group, Product, Sim3, Torus  # noqa: F401
     from .models import pad  # noqa: F401
+    from .saving import load, save  # noqa: F401
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that the command line can print its help without importing torch.
-_MODULES = ("distributions", "fitting", "io", "kernels", "likelihoods", "mlls", "models", "nn", "settings")
+_MODULES = (
+    "comparison",
+    "distributions",
+    "fitting",
+    "io",
+    "kernels",
+    "likelihoods",
+    "mlls",
+    "models",
+    "nn",
+    "settings",
+)
 _HOMES = {
     **dict.fromkeys(
-        ("S3", "SE2", "SE3", "SO3", "Circle", "Euclidean", "Group", "Product", "Torus"), "groups"
+        ("S3", "SE2", "SE3", "SO3", "Circle", "Euclidean", "Group", "Product", "Sim3", "Torus"), "groups"
     ),
+    "compare": "comparison",
     "fit": "fitting",
+    "load": "saving",
     "pad": "models",
+    "save": "saving",
 }
 __all__ = [*_MODULES, *_HOMES]
 

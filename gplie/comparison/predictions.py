@@ -1,0 +1,109 @@
+"""What a prior says of held-out poses, and how a fitted `LieGP` comes to say it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..distributions import WrappedNormal
+from ..groups import Group
+from ..likelihoods import ContaminatedLikelihood
+from ..models import Intensity, LieGP
+from .split import Split
+
+# Each forecast is given all of its past, or as much as keeps the whole batch to this many poses.
+_POSES_IN_ALL_PASTS = 20_000
+
+#: From poses (M, width), a mean and a covariance: the log-density and the squared distance of each pose.
+Judge = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Prediction(NamedTuple):
+    """Poses (M, width), and a function that gives the log-density and the squared distance of the true ones."""
+
+    mean: Tensor
+    judge: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+
+class Gaussian(NamedTuple):
+    """A new observation's law in its model's own group. `wild` is the rate and extra variances of outliers."""
+
+    mean: Tensor
+    covariance: Tensor
+    wild: tuple[Tensor, Tensor] | None = None
+
+    def prediction(self, mean: Tensor, judge: Judge) -> Prediction:
+        def mixed(poses: Tensor) -> tuple[Tensor, Tensor]:
+            density, distance = judge(poses, self.mean, self.covariance)
+            if self.wild is None:
+                return density, distance
+            rate, variance = self.wild
+            wide = judge(poses, self.mean, self.covariance + variance.diag_embed())[0]
+            return torch.logaddexp(density + (-rate).log1p(), wide + rate.log()), distance
+
+        return Prediction(mean, mixed)
+
+    def on(self, group: Group) -> Prediction:
+        def judge(poses: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+            density = WrappedNormal(group, mean, covariance, validate_args=False).log_prob(poses)
+            error = group.difference(mean, poses)
+            return density, (error * torch.linalg.solve(covariance, error)).sum(-1)
+
+        return self.prediction(self.mean, judge)
+
+
+@torch.no_grad()
+def predict(model: LieGP, split: Split) -> dict[str, Gaussian]:
+    """Each task's laws, on the CPU, from a model that was fitted to the rows of the split."""
+    likelihood, wild = model.likelihood, None
+    if isinstance(likelihood, ContaminatedLikelihood):
+        wild = likelihood.outlier_rate.double().cpu(), likelihood.outlier_noise.double().cpu()
+    laws = {}
+    for name, task in split.tasks.items():
+        times = split.times[task.rows]
+        own, times = (_pasts(model, split), times[:, None]) if name == "forecast" else (model, times)
+        posterior = own.predict(times, observation_noise=True)
+        mean, covariance = posterior.mean.flatten(0, -2), posterior.covariance.flatten(0, -3)
+        laws[name] = Gaussian(mean.double().cpu(), covariance.double().cpu(), wild)
+    return laws
+
+
+def _pasts(model: LieGP, split: Split) -> LieGP:
+    """The model on a batch of series, each of which ends at a forecast's origin."""
+    times, values = model.recording.series[0]
+    origins = split.tasks["forecast"].origins
+    length = min(int(origins.max()) + 1, _POSES_IN_ALL_PASTS // len(origins))
+    rows = origins[:, None] + torch.arange(1 - length, 1, device=origins.device)
+    copy = deepcopy(model)
+    if model.intensity is not None:
+        # A level after the origin would tell how lively the future is.
+        knots, levels = (part[0] for part in model.intensity.flat(torch.Size()))
+        last = (torch.searchsorted(knots, times[origins], right=True) - 1).clamp(min=0)
+        copy.intensity = Intensity(
+            knots, levels[torch.arange(len(knots), device=last.device).minimum(last[:, None])]
+        )
+    copy.set_train_data(
+        times[rows.clamp(min=0)], values[rows.clamp(min=0)].masked_fill(rows[..., None] < 0, torch.nan)
+    )
+    return copy
+
+
+def geodesic(
+    group: Group, times: Tensor, poses: Tensor, queries: Tensor, before: Tensor | None = None
+) -> Tensor:
+    """Along the geodesic through the two valid poses around each query, or the last two up to `before`."""
+    is_seen = ~poses.isnan().any(-1)
+    times, poses = times[is_seen], poses[is_seen]
+    is_new = times.diff(prepend=times[:1] - 1) > 0
+    times, poses = times[is_new], poses[is_new]
+    right = torch.searchsorted(times, (queries if before is None else before).contiguous()).clamp(
+        1, len(times) - 1
+    )
+    fraction = (queries - times[right - 1]) / (times[right] - times[right - 1])
+    return group.retract(
+        poses[right - 1], fraction[:, None] * group.difference(poses[right - 1], poses[right])
+    )

@@ -1,0 +1,5 @@
+"""Models to and from files that hold only data."""
+
+from .model import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,101 @@
+"""A `LieGP` as a description and arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..models import LieGP
+from ..models.clock import Clock
+from ..models.recording import Recording
+from ..models.series import Series
+from . import archive
+from .archive import Refusal
+from .codec import Decoder, Encoder
+
+_PARTS = ("covar_module", "likelihood", "prior_group", "mean_velocity", "intensity", "fit_report")
+
+
+def save(model: LieGP, path: str | Path, *, supplied: Mapping[str, Any] | None = None) -> None:
+    """Writes a model with its observations. The file appears whole or not at all, and holds no code.
+
+    `supplied` names the parts that are your own code, such as a tuning function or a kernel class's
+    instance. The file keeps each name, and a module's parameters and buffers; `load` needs the same names.
+    """
+    if type(model) is not LieGP:
+        raise TypeError(
+            f"gplie.save takes a LieGP, not a subclass or another model; got {type(model).__name__}. "
+            "Save its state_dict instead."
+        )
+    encode, recording = Encoder(supplied or {}), model.recording
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    parts = {name: getattr(model, name) for name in _PARTS} | {
+        "other_likelihoods": list(model.other_likelihoods),
+        "clock": (recording.clock.origin, recording.clock.unit),
+        "series": list(map(tuple, recording.series)),
+        "initial_path": recording.initial_path,
+        "training": {name: module.training for name, module in model.named_modules()},
+    }
+    content = {
+        "written_by": __version__,
+        "parts": {name: encode(part, f"model.{name}") for name, part in parts.items()},
+        "tensors": {name: encode(tensor, name) for name, tensor in tensors},
+        "objects": encode.modules,
+    }
+    try:
+        _build(content, encode.arrays, supplied or {})
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"This model would not load again: {error} Give a module that you have changed in supplied=."
+        ) from error
+    archive.write(Path(path), content, encode.arrays)
+
+
+def load(path: str | Path, *, device: Any = "cpu", supplied: Mapping[str, Any] | None = None) -> LieGP:
+    """Reads a model that `save` wrote. No code in the file can run. `supplied` is as in `save`."""
+    try:
+        model = _build(*archive.read(Path(path)), supplied or {})
+    except (Refusal, FileNotFoundError, IsADirectoryError, PermissionError):
+        raise
+    except Exception as error:
+        # Damage can trip the ZIP reader, the JSON reader or any constructor.
+        raise ValueError(f"{path} is damaged: {type(error).__name__}: {error!s:.300}") from error
+    return model.to(device)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _build(content: Mapping[str, Any], arrays: Any, supplied: Mapping[str, Any]) -> LieGP:
+    decode = Decoder(content["objects"], arrays, supplied)
+    parts = {name: decode(part) for name, part in content["parts"].items()}
+    series = [Series(*own) for own in parts["series"]]
+    names = ("likelihood", "covar_module", "mean_velocity", "prior_group", "initial_path")
+    model = LieGP(*series[0], **{name: parts[name] for name in names})
+    for own, likelihood in zip(series[1:], parts["other_likelihoods"], strict=True):
+        model.add_sensor(*own, likelihood)
+    model.intensity, model.fit_report = parts["intensity"], parts["fit_report"]
+    model.to(decode(content["tensors"]["_like"]).dtype)
+    _restore_tensors(model, content["tensors"], decode)
+    # The constructor has checked the rows, but also normalised them again.
+    model._recording = Recording(Clock(*parts["clock"]), tuple(series), parts["initial_path"])
+    for name, is_training in parts["training"].items():
+        model.get_submodule(name).training = bool(is_training)
+    _ = model.batch_shape  # Refuses shapes that do not fit together.
+    return model
+
+
+def _restore_tensors(model: LieGP, entries: Mapping[str, Any], decode: Decoder) -> None:
+    """Replaces them, rather than copying into them, so that dtypes, requires_grad and ties come back."""
+    made: dict[int, torch.Tensor] = {}
+    for name, entry in entries.items():
+        path, _, own = name.rpartition(".")
+        module, index = model.get_submodule(path), entry["tensor"][0]
+        if own not in (*module._parameters, *module._buffers):
+            raise ValueError(f"{type(module).__name__} has no tensor {name}.")
+        setattr(module, own, made.setdefault(index, decode(entry)))
+    for name in model.state_dict().keys() - entries.keys():
+        raise ValueError(f"The file has no tensor {name}.")
