@@ -131,6 +131,54 @@ def test_fit_prints_the_model():
     assert "lengthscale" in run("fit a.csv").stdout
 
 
+def test_a_saved_model_is_reused_without_a_fit(monkeypatch):
+    table = pd.read_csv("a.csv")
+    table.loc[60, "heading_deg"] = (table.heading_deg[60] + 90) % 360
+    table.to_csv("wild.csv", index=False)
+    table.assign(t=table.t + 1000)[:120].to_csv("later.csv", index=False)
+    assert "outliers  pose 61\n" in run("fit wild.csv -o rig.gplie").stdout
+    run("smooth wild.csv -o fitted.csv --std")
+    monkeypatch.setattr(gplie, "fit", None)
+    run("smooth wild.csv -o reused.csv --std --model rig.gplie")
+    pd.testing.assert_frame_equal(pd.read_csv("fitted.csv"), pd.read_csv("reused.csv"), atol=1e-3)
+    files = json.loads(run("smooth a.csv later.csv -o out --model rig.gplie --json --plot p.png").stdout)[
+        "files"
+    ]
+    assert files[0]["noise_std"] == files[1]["noise_std"] and rms(heading_errors("out/a.csv")) < NOISE / 2
+    later = pd.read_csv("out/later.csv")
+    assert rms(np.sin(np.radians(later.heading_deg) - heading(later.t - 1000))) < NOISE / 2
+    run("sample a.csv -o path.csv --model rig.gplie")
+    assert rms(heading_errors("path.csv")) < NOISE
+    for line, message in (
+        ("in.txt -o out.txt --model rig.gplie", "not a model of poses in SE3"),
+        ("a.csv -o x.csv --model b.csv", "b.csv is not a gplie model"),
+        ("a.csv -o x.csv --model none", "none: No such file"),
+        ("a.csv -o rig.gplie --format csv --model rig.gplie", "is an input"),
+    ):
+        assert message in run(f"smooth {line}", 2).stderr
+
+
+def test_compare_prints_saves_and_draws_the_table():
+    line = "compare a.csv --prior geodesic --prior AR(2) --horizon 0.3"
+    report = json.loads(run(f"{line} -o scores.csv --plot scores.png --json").stdout)
+    track = gplie.io.read_trajectory("a.csv")
+    expected = gplie.compare(track.times, track.poses, track.group, priors=["geodesic", "AR(2)"], horizon=0.3)
+    for table in (pd.DataFrame(report["priors"]), pd.read_csv("scores.csv")):
+        np.testing.assert_allclose(table.filter(like="gap_"), expected.filter(like="gap_"))
+    assert matplotlib.image.imread("scores.png").std() > 0
+    text = run(line).stdout
+    assert (
+        "0.3 s ahead" in text and f"{np.degrees(expected['forecast_rotation_error'].iloc[0]):.4g} ±" in text
+    )
+    for line, message in (
+        ("compare a.csv -o a.csv", "already an input"),
+        ("compare a.csv --gap 9", "a.csv: 9.95 s of poses"),
+        ("fit a.csv -o a.csv", "already an input"),
+        ("fit a.csv b.csv -o m", "one trajectory"),
+    ):
+        assert message in run(line, 2).stderr
+
+
 def test_samples_spread_as_the_deviations_say_and_follow_the_seed():
     run("smooth b.csv -o mean.csv --std")
     run("sample b.csv -o path.csv -n 40 --seed 1")
@@ -185,7 +233,7 @@ def test_a_fit_that_does_not_converge_writes_nothing(monkeypatch):
     assert not Path("out.txt").exists()
 
 
-@pytest.mark.parametrize("command", ["", "smooth", "fit", "sample", "demo"])
+@pytest.mark.parametrize("command", ["", "smooth", "fit", "compare", "sample", "demo"])
 def test_help_has_examples_and_loads_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "gplie", *command.split(), "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -5,7 +5,9 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import gplie
-from gplie.plotting import plot_fit, plot_path, plot_prior_samples, plot_series
+from gplie.plotting import plot_batch, plot_comparison, plot_fit, plot_path, plot_prior_samples, plot_series
+
+from .paths import lie_gp
 
 TIMES = np.linspace(0, 10, 201)
 
@@ -83,3 +85,27 @@ def test_prior_samples_are_smoother_at_longer_lengthscales(group):
 
     short, long = plot_prior_samples(group, (0.05, 5.0))
     assert roughness(short) > 3 * roughness(long)
+
+
+def test_outliers_come_from_the_fits_report_in_both_panels():
+    group, poses = gplie.Euclidean(2), np.c_[np.sin(TIMES), TIMES]
+    model = lie_gp(group, TIMES, np.stack([poses, poses]))
+    model.fit_report = {"outliers": [[], [20, 100]]}
+    clean, marked = plot_batch(model, TIMES, model.train_targets, group)
+    assert "outlier" not in [line.get_label() for line in clean["series"][0].lines]
+    assert drawn(marked["series"][0], "outlier").get_xdata().tolist() == [1.0, 5.0]
+    np.testing.assert_allclose(drawn(marked["path"], "outlier").get_xydata(), poses[[20, 100]])
+
+
+def test_the_comparison_chart_shows_the_table():
+    angles = np.sin(TIMES) + np.random.default_rng(0).normal(0, 0.02, 201)
+    table = gplie.compare(TIMES, angles, gplie.Circle(), priors=["AR(3)", "geodesic"])
+    axes = plot_comparison(table)
+    assert axes.shape == (3, 3) and [label.get_text() for label in axes[1, 0].get_yticklabels()] == list(
+        table.index
+    )
+    bars, marks = axes[1, 0].collections
+    np.testing.assert_allclose(marks.get_offsets()[:, 0], np.degrees(table["gap_rotation_error"]))
+    np.testing.assert_allclose(
+        np.ptp(bars.get_segments(), axis=1)[:, 0], 2 * np.degrees(table["gap_rotation_error_se"])
+    )

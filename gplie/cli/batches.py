@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from ..groups import Group
 from ..inference import ConvergenceError
 from ..io import Trajectory
 from .outputs import files_of, parts_of
+from .reuse import reuse
 
 _POSES_AT_ONCE = 200_000
 # Files that differ in length by more than this would be mostly padding in one batch.
@@ -42,7 +45,7 @@ class Batch:
     poses: Tensor
     group: Group
 
-    def share(self, values: Tensor, place: int) -> Tensor:
+    def share(self, values: Any, place: int) -> Any:
         return values[place] if len(self.members) > 1 else values
 
     def predict(
@@ -83,8 +86,11 @@ class Batch:
         return torch.tensor(padded, device=self.poses.device).squeeze(0)
 
 
-def fit_batches(tracks: Sequence[Trajectory], device: str) -> list[Batch]:
-    """Files on one group share a batch. A skeleton is two already: its rotations and its translations."""
+def fit_batches(tracks: Sequence[Trajectory], device: str, saved: Path | None = None) -> list[Batch]:
+    """Files on one group share a batch. A skeleton is two already: its rotations and its translations.
+
+    With a `saved` model nothing is learned.
+    """
     where, longest = find_device(device), max(len(track.times) for track in tracks)
     batches: dict[Any, dict[int, Trajectory]] = defaultdict(dict)
     for k, track in enumerate(tracks):
@@ -94,7 +100,8 @@ def fit_batches(tracks: Sequence[Trajectory], device: str) -> list[Batch]:
     fitted = []
     for members in batches.values():
         parts = list(members.values())
-        (times, poses), options = (parts[0].times, parts[0].poses), {}
+        times, poses = parts[0].times, parts[0].poses
+        options: dict[str, Any] = {}
         if len(parts) > 1:
             times, poses = gplie.pad([part.times for part in parts], [part.poses for part in parts])
         if noises := [part.covariance for part in parts if part.covariance is not None]:
@@ -103,7 +110,7 @@ def fit_batches(tracks: Sequence[Trajectory], device: str) -> list[Batch]:
             options["covariance"] = torch.stack(padded).squeeze(0).to(where)
         times, poses = times.to(where), poses.to(where)
         try:
-            model = gplie.fit(times, poses, parts[0].group, **options)
+            model = (partial(reuse, saved) if saved else gplie.fit)(times, poses, parts[0].group, **options)
         except (ValueError, ConvergenceError) as error:
             error.add_note(", ".join(str(files_of(tracks[k])[0]) for k in members))
             raise

@@ -35,6 +35,9 @@ Format = Annotated[
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Save a picture of the fit: .png, .pdf or .svg.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Allow an output to replace an input.")]
 KnownNoise = Annotated[bool, Option("--known-noise", help="Take the noise from a bag's covariances.")]
+Model = Annotated[
+    Path | None, Option(metavar="FILE", help="Use this model from `gplie fit -o`, and learn nothing.")
+]
 Device = Annotated[str, Option(metavar="NAME", help="Where to compute: cpu, cuda, cuda:1.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random numbers.")]
 
@@ -72,6 +75,7 @@ def smooth(
     velocity: Annotated[bool, Option("--velocity", help="Add body-frame velocities.")] = False,
     std: Annotated[bool, Option("--std", help="Add body-frame standard deviations.")] = False,
     plot: Plot = None,
+    model: Model = None,
     form: Format = None,
     overwrite: Overwrite = False,
     known_noise: KnownNoise = False,
@@ -86,11 +90,12 @@ def smooth(
       gplie smooth 00.txt --times times.txt -o 00.csv --rate 100 --velocity --std
       gplie smooth run.bag --topic /odom -o odom.txt --plot odom.png
       gplie smooth logs/*.csv -o smoothed/
+      gplie smooth today.txt -o smooth.txt --model rig.gplie
     """
     from . import outputs, runs
 
     request = outputs.Request(output, form, rate, at, at_unit, overwrite)
-    return runs.smooth(runs.read(inputs, hints, known_noise), request, velocity, std, plot, device)
+    return runs.smooth(runs.read(inputs, hints, known_noise, model), request, velocity, std, plot, device)
 
 
 @app.command()
@@ -98,6 +103,10 @@ def smooth(
 def fit(
     inputs: Inputs,
     hints: dict[str, Any],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="MODEL", help="Save the model, for --model and gplie.load."),
+    ] = None,
     plot: Plot = None,
     known_noise: KnownNoise = False,
     device: Device = "cpu",
@@ -107,11 +116,43 @@ def fit(
     \b
     Examples:
       gplie fit groundtruth.txt --plot fit.png
+      gplie fit groundtruth.txt -o rig.gplie
       gplie fit logs/*.csv --json
     """
     from . import runs
 
-    return runs.fit(runs.read(inputs, hints, known_noise), plot, device)
+    return runs.fit(runs.read(inputs, hints, known_noise), output, plot, device)
+
+
+@app.command()
+@command
+def compare(
+    source: Annotated[
+        Path, Argument(metavar="IN", help="A TUM, KITTI, EuRoC, CSV or BVH file, or a ROS bag.")
+    ],
+    hints: dict[str, Any],
+    gap: Annotated[float | None, Option(metavar="SECONDS", help="How long each held-out gap lasts.")] = None,
+    horizon: Annotated[float | None, Option(metavar="SECONDS", help="How far ahead to forecast.")] = None,
+    priors: Annotated[
+        list[str] | None, Option("--prior", metavar="NAME", help="Run only this row. Repeat it for more.")
+    ] = None,
+    folds: Annotated[int, Option(min=3, metavar="N", help="The most folds for the standard errors.")] = 10,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="CSV", help="Save the table.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Save a chart: .png, .pdf or .svg.")] = None,
+    device: Device = "cpu",
+) -> Report:
+    """Score Lie and Euclidean priors on held-out poses.
+
+    \b
+    Examples:
+      gplie compare groundtruth.txt --plot compare.png
+      gplie compare 00.txt --times times.txt --horizon 2 -o scores.csv
+      gplie compare groundtruth.txt --prior automatic --prior quaternion
+    """
+    from . import comparing, runs
+
+    (track,) = runs.read([source], hints, False).tracks
+    return comparing.run(track, output, plot, device, priors=priors, gap=gap, horizon=horizon, folds=folds)
 
 
 @app.command()
@@ -127,6 +168,7 @@ def sample(
     rate: Rate = None,
     at: At = None,
     at_unit: AtUnit = None,
+    model: Model = None,
     form: Format = None,
     overwrite: Overwrite = False,
     known_noise: KnownNoise = False,
@@ -144,7 +186,7 @@ def sample(
     from . import outputs, runs
 
     request = outputs.Request(output, form, rate, at, at_unit, overwrite, count)
-    return runs.sample(runs.read(inputs, hints, known_noise), request, seed, device)
+    return runs.sample(runs.read(inputs, hints, known_noise, model), request, seed, device)
 
 
 @app.command()

@@ -60,12 +60,16 @@ def parts_of(track: Trajectory) -> list[Trajectory]:
 
 
 def plan(
-    tracks: Sequence[Trajectory], request: Request, date_format: str | None, has_extras: bool = False
+    tracks: Sequence[Trajectory],
+    request: Request,
+    date_format: str | None,
+    has_extras: bool = False,
+    model: Path | None = None,
 ) -> list[Target]:
     if request.rate is not None and request.at is not None:
         raise ValueError("Give --rate or --at, not both.")
     given = read_stamps(request.at, request.at_unit, date_format) if request.at else None
-    inputs = [file for track in tracks for file in files_of(track)] + ([request.at] if request.at else [])
+    inputs = [file for track in tracks for file in files_of(track)] + list(filter(None, [request.at, model]))
     series = [request.count * track.poses.shape[:-2].numel() for track in tracks]
     stamps = [_stamps(track, request.rate, given, count) for track, count in zip(tracks, series, strict=True)]
     if (total := sum(len(s.seconds) * n for s, n in zip(stamps, series, strict=True))) > MOST_POSES:
@@ -120,8 +124,12 @@ def _stamps(track: Trajectory, rate: float | None, given: Stamps | None, series:
 def check_picture(path: Path, others: Sequence[Path] = ()) -> None:
     if path.suffix.lower() not in _PICTURES:
         raise ValueError(f"{path}: a picture's name ends in one of {', '.join(_PICTURES)}.")
+    check_new(path, others, "picture")
+
+
+def check_new(path: Path, others: Sequence[Path], what: str) -> None:
     if path.resolve() in [other.resolve() for other in others]:
-        raise ValueError(f"{path} is already an input or an output. Give the picture another name.")
+        raise ValueError(f"{path} is already an input or an output. Give the {what} another name.")
     check_target(path)
 
 

@@ -22,6 +22,7 @@ def describe(
     targets: Sequence[Target] = (),
     written: Sequence[Sequence[Path]] = (),
     pictures: Sequence[Path] = (),
+    saved: Path | None = None,
 ) -> Report:
     """With no targets the models are the result, and the text has them in full."""
     files = [_input(track) for track in tracks]
@@ -33,12 +34,17 @@ def describe(
             # A skeleton's joints are summed up by their root mean square.
             own = batch.share(noise, place).reshape(-1, batch.group.dim).square().mean(0).sqrt()
             files[k]["noise_std"] |= zip(tangent_names(batch.group), own.tolist(), strict=True)
+            if batch.poses.ndim == 2 or len(batch.members) > 1:
+                rows = batch.model.fit_report.get("outliers")
+                files[k]["outliers"] = rows and batch.share(rows, place)
     for file, track, target, paths in zip(files, tracks, targets, written, strict=False):
         file |= {"outputs": list(map(str, paths)), "output_poses": len(target.stamps.seconds)}
         same = keeps_other_columns(track, target.form, target.stamps)
         file["copied_columns" if same else "columns_left_out"] = file.pop("other_columns")
     for file, picture in zip(files, pictures, strict=False):
         file["plot"] = str(picture)
+    if saved is not None:
+        files[0]["outputs"] = [str(saved)]
     lines = [line for file in files for line in _lines(file)]
     if not targets:
         lines += [f"\n{', '.join(model['inputs'])}\n{model['summary']}" for model in models]
@@ -64,6 +70,7 @@ def _input(track: Trajectory) -> dict[str, Any]:
         "pose_columns": used,
         "other_columns": other,
         "noise_std": {},
+        "outliers": None,
     }
 
 
@@ -86,6 +93,7 @@ def _lines(file: dict[str, Any]) -> list[str]:
             f"{axis} {value:.2g}" + " rad" * (axis not in POSITION)
             for axis, value in file["noise_std"].items()
         ],
+        "outliers": [f"pose {row + 1}" for row in file["outliers"] or ()],
         "copied": file.get("copied_columns"),
         "left out": file.get("columns_left_out"),
         "wrote": [*file.get("outputs", ()), *filter(None, [file.get("plot")])],

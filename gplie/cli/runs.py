@@ -12,8 +12,9 @@ import torch
 
 from ..io import Trajectory, read_trajectory, write_trajectory
 from ..io.objects import estimate_columns
+from ..saving import save
 from .batches import Batch, fit_batches
-from .outputs import Request, Target, at_stamps, check_picture, files_of, plan, save_picture
+from .outputs import Request, Target, at_stamps, check_new, check_picture, files_of, plan, save_picture
 from .report import describe
 from .shell import Report
 
@@ -22,27 +23,32 @@ from .shell import Report
 class Inputs:
     tracks: list[Trajectory]
     date_format: str | None
+    model: Path | None
 
 
-def read(paths: Sequence[Path], hints: dict[str, Any], known_noise: bool) -> Inputs:
+def read(
+    paths: Sequence[Path], hints: dict[str, Any], known_noise: bool, model: Path | None = None
+) -> Inputs:
     tracks = [read_trajectory(path, **hints) for path in paths]
     for path, track in zip(paths, tracks, strict=True):
         if track.poses.isnan().all():
             raise ValueError(f"{path}: every pose is missing.")
+        if model and track.translations:
+            raise ValueError(f"{path} is a skeleton, which takes two models. Leave out --model.")
         if known_noise and track.covariance is None:
             raise ValueError(f"{path} has no covariances for --known-noise.")
     tracks = [track if known_noise else replace(track, covariance=None) for track in tracks]
-    return Inputs(tracks, hints["date_format"])
+    return Inputs(tracks, hints["date_format"], model)
 
 
 def smooth(
     inputs: Inputs, request: Request, velocity: bool, std: bool, plot: Path | None, device: str
 ) -> Report:
     tracks = inputs.tracks
-    targets = plan(tracks, request, inputs.date_format, velocity or std)
+    targets = plan(tracks, request, inputs.date_format, velocity or std, inputs.model)
     pictures = _picture_paths(plot, tracks, [path for target in targets for path in target.paths])
     wanted = {"mean": True, "covariance": std, "velocity": velocity, "velocity_covariance": std and velocity}
-    batches = fit_batches(tracks, device)
+    batches = fit_batches(tracks, device, inputs.model)
     results: list[list[dict[str, torch.Tensor]]] = [[] for _ in tracks]
     for batch in batches:
         for k, result in batch.predict(_seconds(targets), [field for field in wanted if wanted[field]]):
@@ -57,17 +63,24 @@ def smooth(
     return describe(tracks, batches, targets, written, pictures)
 
 
-def fit(inputs: Inputs, plot: Path | None, device: str) -> Report:
-    pictures = _picture_paths(plot, inputs.tracks, [])
-    batches = fit_batches(inputs.tracks, device)
-    _draw(batches, inputs.tracks, pictures)
-    return describe(inputs.tracks, batches, pictures=pictures)
+def fit(inputs: Inputs, output: Path | None, plot: Path | None, device: str) -> Report:
+    tracks = inputs.tracks
+    if output is not None:
+        if len(tracks) > 1 or tracks[0].translations:
+            raise ValueError("-o saves the model of one trajectory, not of several files or of a skeleton.")
+        check_new(output, files_of(tracks[0]), "model")
+    pictures = _picture_paths(plot, tracks, [output] if output else [])
+    batches = fit_batches(tracks, device)
+    if output is not None:
+        save(batches[0].model, output)
+    _draw(batches, tracks, pictures)
+    return describe(tracks, batches, pictures=pictures, saved=output)
 
 
 def sample(inputs: Inputs, request: Request, seed: int, device: str) -> Report:
     tracks = inputs.tracks
-    targets = plan(tracks, request, inputs.date_format)
-    batches = fit_batches(tracks, device)
+    targets = plan(tracks, request, inputs.date_format, model=inputs.model)
+    batches = fit_batches(tracks, device, inputs.model)
     torch.manual_seed(seed)
     results: list[list[torch.Tensor]] = [[] for _ in tracks]
     for batch in batches:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -40,10 +42,7 @@ def plot_batch(
     times = np.where(np.isnan(times), last[..., None], times)
     # The data's own times resolve fast motion, and the even grid fills the gaps.
     grid = np.sort(np.concatenate([times, np.linspace(first, last, _GRID_POINTS, axis=-1)], -1), -1)
-    curve, expected = model.predict(grid), model.predict(times, observation_noise=True)
-    residuals = as_array(group.difference(expected.mean, torch.tensor(poses).to(expected.mean)))[..., None]
-    distances = (residuals * np.linalg.solve(as_array(expected.covariance), residuals)).sum((-1, -2))
-    outliers = distances > chi2.isf(_OUTLIER_LEVEL, group.dim)
+    curve, outliers = model.predict(grid), _outliers(model, times, poses, group)
     means, covariances, space = as_array(curve.mean), as_array(curve.covariance), path_space(group)
     for k in np.ndindex(poses.shape[:-2]):
         figure = plt.figure(figsize=(15 if space else 10, 2 + 1.3 * max(group.dim, 2)), layout="constrained")
@@ -57,5 +56,18 @@ def plot_batch(
         }
         if space:
             ax = panels[1].add_subplot(projection="3d" if space.point_dim == 3 else None)
-            axes["path"] = plot_path(group, means[k], covariances[k], poses[k], ax=ax)
+            axes["path"] = plot_path(group, means[k], covariances[k], poses[k], ax=ax, outliers=outliers[k])
         yield axes
+
+
+def _outliers(model: Any, times: np.ndarray, poses: np.ndarray, group: Group) -> np.ndarray:
+    """The rows that the fit set aside. Without such a report on these rows, those far from the mean."""
+    if "outliers" in model.fit_report and model.train_targets.shape == poses.shape:
+        is_out = np.zeros(poses.shape[:-1], bool)
+        for k in np.ndindex(poses.shape[:-2]):
+            is_out[k][reduce(getitem, k, model.fit_report["outliers"])] = True
+        return is_out
+    expected = model.predict(times, observation_noise=True)
+    residuals = group.difference(expected.mean, torch.tensor(poses).to(expected.mean))
+    distances = (residuals * torch.linalg.solve(expected.covariance, residuals)).sum(-1)
+    return as_array(distances) > chi2.isf(_OUTLIER_LEVEL, group.dim)

@@ -12,7 +12,7 @@ import torch
 from ..groups import SE2, SE3, Euclidean, Group
 from ..io.objects import as_array
 from .coordinates import one_series, spread
-from .series import thin
+from .series import OUTLIER_LOOK, thin
 
 _CIRCLE = np.stack([np.cos(np.linspace(0, 2 * np.pi, 49)), np.sin(np.linspace(0, 2 * np.pi, 49))])
 _AXIS_COLOURS = ("C3", "C2", "C0")
@@ -26,14 +26,20 @@ def path_space(group: Group) -> Group | None:
 
 
 def plot_path(
-    group: Group, poses: Any, covariance: Any = None, observed: Any = None, frames: int = 20, ax: Any = None
+    group: Group,
+    poses: Any,
+    covariance: Any = None,
+    observed: Any = None,
+    frames: int = 20,
+    ax: Any = None,
+    outliers: Any = None,
 ) -> Any:
     """Draws the path of poses (N, width) in 2-D or 3-D, and returns the axes.
 
     At `frames` places along it are the body's axes (x red, y green, z blue) and, with a body-frame
     `covariance` (N, dim, dim), ellipses of two standard deviations, enlarged by the factor in the legend if
     they would be too small to see. A rotation is drawn as the tip of its z axis on the unit sphere.
-    `observed` poses are dots.
+    `observed` poses are dots, and crosses where the mask `outliers` is true.
     """
     space = path_space(group)
     if space is None:
@@ -50,6 +56,8 @@ def plot_path(
     if observed is not None:
         seen = one_series(group, observed)
         ax.plot(*place(seen[thin(len(seen))]).T, ".", color="0.6", markersize=2)
+        if np.any(outliers):
+            ax.plot(*place(seen[np.asarray(outliers)]).T, "x", **OUTLIER_LOOK)
     ax.plot(*line.T, color="0.15", linewidth=1)
     rows = np.flatnonzero(~np.isnan(poses).any(1))
     marks = rows[np.linspace(0, len(rows) - 1, min(frames, len(rows))).astype(int)]

@@ -13,6 +13,7 @@ from .coordinates import Chart, one_series, spread
 
 # More marks than this only darken the picture.
 MOST_MARKS = 20_000
+OUTLIER_LOOK: dict[str, Any] = {"color": "C3", "markersize": 5, "mew": 0.9, "zorder": 5, "label": "outlier"}
 _GAP_IN_STEPS = 5
 _MOST_GAPS = 500
 
@@ -76,7 +77,7 @@ def plot_series(
         values = beside_curve(at, seen)
         draw(at, values, ".", color="0.45", markersize=2.5, label="observed")
         if outliers is not None and (odd := np.asarray(outliers)[rows]).any():
-            draw(at[odd], values[odd], "x", color="C3", markersize=4, mew=0.6, zorder=5, label="outlier")
+            draw(at[odd], values[odd], "x", **OUTLIER_LOOK)
         for ax in axes:
             _shade_gaps(ax, at - origin)
     for ax, label in zip(axes, chart.labels, strict=True):
