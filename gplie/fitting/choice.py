@@ -58,11 +58,6 @@ def choose_mean_velocity(sketch: Sketch) -> None:
     is_steady &= pooled(unrolled.is_moving) > 0
     if not is_steady.any():
         return
-    without = sketch.log_evidence
     model.mean_velocity = velocity * is_steady
-    sketch.search()
     price = 0.5 * sketch.count.flatten().clamp(min=1).log() + 1
-    is_better = (sketch.log_evidence - without > price).view_as(velocity) & is_steady
-    if not torch.equal(is_better, is_steady):
-        model.mean_velocity = velocity * is_better
-        sketch.search()
+    model.mean_velocity = velocity * sketch.search_again(is_steady.flatten(), price).view_as(velocity)

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from scipy.special import chdtri
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ..compiled.algebra import solve
 from ..inference import Linearisation, Observations, PathPosterior
 from ..inference.indexing import take
 from ..likelihoods import ContaminatedLikelihood
 from ..likelihoods.screening import against_neighbours, peaks, screen
 from ..models import LieGP
-from ..models.calibration import left_out_distances, squared_distance
+from ..models.calibration import left_out
 
 _FALSE_ALARMS = 1e-9
+# In typical steps, in rows, and in mean squares of a step's move.
+_GAP, _BESIDE, _SLIGHT = 4.0, 4, 0.1
 _LEAST_RATE, _MOST_RATE = 1e-9, 0.49
 
 
@@ -27,6 +31,8 @@ class Outliers:
         self.is_out = screen(data.group, data.knots.times, data.guess, data.is_anchor)
         self._threshold = chdtri(data.group.dim, _FALSE_ALARMS)
         self._predicted = data.guess
+        is_gap = data.knots.steps > _GAP * data.typical_step[:, None]
+        self._is_by_gap = pad(is_gap, (_BESIDE - 1, _BESIDE)).unfold(1, 2 * _BESIDE, 1).any(-1)
 
     @property
     def by_row(self) -> Tensor:
@@ -43,25 +49,21 @@ class Outliers:
 
         Gives None if nothing changed, or else the largest part of a series' misfit that new outliers held.
         """
-        group, knots = model.group, solution.problem.knots
-        is_kept = self.data.is_anchor & ~self.is_out
-        distances = torch.full_like(self.data.knots.times, torch.nan)
-        distances[is_kept] = left_out_distances(solution)[knots.sensor == 0]
+        is_kept, is_reading = self.data.is_anchor & ~self.is_out, solution.problem.knots.sensor == 0
+        errors, distances = (
+            torch.zeros_like(self.data.moves),
+            torch.full_like(self.data.knots.times, torch.nan),
+        )
+        errors[is_kept], distances[is_kept] = (part[is_reading] for part in left_out(solution))
         total = distances.nansum(1)
         if self.is_out.any():
-            places = (~self.is_out).byte().argsort(dim=1, stable=True)[:, : int(self.is_out.sum(1).max())]
-            query = PathPosterior(solution, self.data.typical_step).at(take(self.data.knots.times, places))
-            mean, covariance = query.pose(), query.covariance()
-            if group != model.prior_group:
-                change = group.from_decoupled(mean)
-                covariance = change @ covariance @ change.mT
-            noise = model.assemble()[1][0].rows(take(self.data.knots.row, places)).arguments[0]
-            own = squared_distance(group.difference(mean, take(self.data.guess, places)), covariance + noise)
-            distances = torch.where(self.is_out, distances.scatter(1, places, own), distances)
-            self._predicted = self.data.guess.scatter(1, places[..., None].expand_as(mean), mean)
-        scores = against_neighbours(distances, group.dim)
-        is_new = peaks(scores * is_kept, self._threshold) & may_add
-        is_out = is_new | (self.is_out & (scores > self._threshold))
+            errors[self.is_out], distances[self.is_out] = self._predict_those_out(model, solution)
+        scores = against_neighbours(distances, model.group.dim)
+        # Beside a gap, a miss that is small against the motion is more likely the prior's fault than the pose's.
+        is_slight = (errors.square() / model.assemble()[2].mean_square_move[:, None]).mean(-1) < _SLIGHT
+        is_wild = (scores > self._threshold) & ~(is_slight & self._is_by_gap)
+        is_new = peaks(scores * (is_kept & is_wild), self._threshold) & may_add
+        is_out = is_new | (self.is_out & is_wild)
         if torch.equal(is_out, self.is_out):
             return None
         self.is_out = is_out
@@ -86,6 +88,21 @@ class Outliers:
         model.likelihood = likelihood
         # The posterior has a mode for each choice of outliers. Starting here keeps the one that was found.
         model.set_train_data(self.times, self.values, self._to_rows(path, self.values))
+
+    def _predict_those_out(self, model: LieGP, solution: Linearisation) -> tuple[Tensor, Tensor]:
+        """The errors and squared distances of the poses that the solution has not seen, in order."""
+        group, data = model.group, self.data
+        places = (~self.is_out).byte().argsort(dim=1, stable=True)[:, : int(self.is_out.sum(1).max())]
+        query = PathPosterior(solution, data.typical_step).at(take(data.knots.times, places))
+        mean, covariance = query.pose(), query.covariance()
+        if group != model.prior_group:
+            change = group.from_decoupled(mean)
+            covariance = change @ covariance @ change.mT
+        noise = model.assemble()[1][0].rows(take(data.knots.row, places)).arguments[0]
+        error, is_out = group.difference(mean, take(data.guess, places)), take(self.is_out, places)
+        distance = (error * solve(covariance + noise, error.unsqueeze(-1))[0].squeeze(-1)).sum(-1)
+        self._predicted = data.guess.index_put((self.is_out,), mean[is_out])
+        return error[is_out], distance[is_out]
 
     def _to_rows(self, at_knots: Tensor, elsewhere: Tensor) -> Tensor:
         """Values (B, K, n) put in their rows of a copy of `elsewhere` (*batch, N, n)."""

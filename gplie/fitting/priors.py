@@ -25,6 +25,7 @@ def candidates(axes: torch.Size) -> Iterator[StateSpaceKernel]:
     yield pilot_kernel(axes)
     yield IntegratedKernel(_matern(0.5, axes))
     yield IntegratedKernel(_matern(2.5, axes))
+    yield IntegratedKernel(_matern(3.5, axes))
     yield _matern(1.5, axes)
     yield _matern(2.5, axes)
     yield IntegratedKernel(oscillator())

@@ -21,7 +21,9 @@ from .starts import learned
 _TOLERANCE = 0.01
 _TOLERANCE_A_POSE = 2e-4
 _MOST_EVALUATIONS = 300
-_MOST_AFTER_A_SKETCH = 25
+# After a sketch the first few steps gain nearly all, so a large model gets only those. The work is counted
+# in entries of the filter's covariances.
+_AFTER_A_SKETCH, _WORK = (3, 25), 3e7
 _CAUTIOUS = 10.0
 
 
@@ -48,7 +50,9 @@ def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
     if sketch is not None:
         hyperprior, curvature, is_complete = _carry_over(sketch, coordinates, hyperprior, curvature)
         if is_complete:
-            tolerance, most = tolerance + _TOLERANCE_A_POSE * count, _MOST_AFTER_A_SKETCH
+            states = model.group.dim * model.assemble()[0].space.size
+            most = min(max(int(_WORK / int(count.sum()) / states**2), _AFTER_A_SKETCH[0]), _AFTER_A_SKETCH[1])
+            tolerance = tolerance + _TOLERANCE_A_POSE * count
     owner = torch.arange(problems.numel(), device=count.device).view(problems).expand(batch).flatten()
     safe: Tensor | None = None
 

@@ -24,9 +24,13 @@ _TIMESCALES = ((2.5, 6.0), (15.0, 40.0, 120.0))
 # Anything faster, in steps, could pass for noise and take its place.
 _SHORTEST = {"lengthscale": 0.5, "period_length": 3.0}
 _LEAST_QUALITY = 0.05
-_TOLERANCE = 0.05
-_MOST_EVALUATIONS = 50
+# The gain in log-evidence that is not worth another step, and the most steps.
+_ROUGH, _FINE = (0.1, 30), (0.03, 50)
 _NUDGE = 1e-4
+_ENOUGH_FOR_THE_NOISE = 200
+# The noise's hyperprior is centred this far above its start. The data bound it from above but often not from
+# below, and too little noise is the worse mistake.
+_NOISE_LEAN = 2.0
 
 Tick = Callable[[], object]
 
@@ -49,6 +53,7 @@ class Sketch:
         shared = torch.Size([*(series.pop() if len(series) == 1 else ()), 1])
         self.problems = shapes.pop() if len(shapes) == 1 else shared
         self.coordinates = Coordinates(parameters, self.problems.numel())
+        self._is_open = stretches.count.new_ones(self.problems.numel(), dtype=torch.bool)
         #: How far apart (problems, P) the logarithms of like axes' values are, once they have been pooled.
         self.spread: Tensor | None = None
         self._starts = [[self._start(timescale) for timescale in group] for group in _TIMESCALES]
@@ -58,14 +63,25 @@ class Sketch:
     def search(self) -> None:
         """Descends from several starts."""
         curvature = torch.diag_embed(torch.full_like(self._starts[0][0], 10.0)) / (self.count + 10)
+        has_timescale = any(map(is_duration, self.coordinates.parameters))
         results: list[Minimum] = []
-        for group in (
-            self._starts if any(map(is_duration, self.coordinates.parameters)) else [self._starts[0][:1]]
-        ):
+        for group in self._starts if has_timescale else [self._starts[0][:1]]:
             points = [point.clamp(self.hyperprior.lower, self.hyperprior.upper) for point in group]
             start = _best([Minimum(point, self._objective(point)[0], curvature) for point in points])
-            results.append(self._descend(start.point, curvature))
+            results.append(self._descend(start.point, curvature, _ROUGH))
         self._settle(_best(results))
+
+    def search_again(self, is_changed: Tensor, price: Tensor) -> Tensor:
+        """Searches the problems whose model has changed. Keeps, and marks, those that gain more than the price."""
+        old, evidence = (self.point, self.loss, self.information), self.log_evidence
+        self._is_open = is_changed
+        self.search()
+        self._is_open = torch.ones_like(is_changed)
+        is_better = is_changed & (self.log_evidence - evidence > price)
+        for new, before in zip((self.point, self.loss, self.information), old, strict=True):
+            new[~is_better] = before[~is_better]
+        self.restore()
+        return is_better
 
     def refit(self, stretches: Stretches) -> None:
         """Descends from the last result, after the data or the rest of the model have changed."""
@@ -74,8 +90,7 @@ class Sketch:
         self.information = self.information * self.count / before.clamp(min=1)
         if ((before == 0) & (self.count > 0)).any():
             self.search()
-        else:
-            self._settle(self._descend(self.point, self.hyperprior.covariance(self.information)))
+        self._settle(self._descend(self.point, self.hyperprior.covariance(self.information), _FINE))
 
     def pool(self) -> None:
         """Lets like axes share the kernel's values, as far as the data agree that they are the same."""
@@ -83,8 +98,10 @@ class Sketch:
         if self.problems[-1:] != (dim,) or dim == 1 or not self.weak_prior.precision.all():
             return
         like, alone = (like_axes(self.model.group, self.point) > 0).double(), torch.eye(dim).to(self.point)
+        # A long series needs no help with its noise, which it sees here in the prior's frame and not the body's.
+        is_long = self.count.max() > _ENOUGH_FOR_THE_NOISE
         like = torch.stack(
-            [alone if each is self._noise else like for each in self.coordinates.parameters], -1
+            [alone if each is self._noise and is_long else like for each in self.coordinates.parameters], -1
         )
         covariance = self.weak_prior.covariance(self.information)
         self.hyperprior, self.spread = self.weak_prior.pooled(self.point, covariance, like)
@@ -122,8 +139,7 @@ class Sketch:
         dim, noise = self.axes[-1], self._known_noise
         if self._noise is not None:
             noise = self._noise.value.expand(self.axes).reshape(-1, 1, dim)
-        if is_wanted is None:
-            is_wanted = data.count.new_ones(self.problems, dtype=torch.bool)
+        is_wanted = self._is_open if is_wanted is None else is_wanted
         assert noise is not None
         return self.stretches.terms(
             prior, noise, is_wanted.view(self.problems).expand(self.axes).reshape(-1, dim)
@@ -140,10 +156,12 @@ class Sketch:
         unrolled, coordinates = self.stretches.unrolled, self.coordinates
         coordinates.write(centre)
         prior = Hyperprior.around(coordinates)
-        lowers, is_moving = coordinates.split(prior.lower), []
+        centres, lowers, is_moving = coordinates.split(prior.centre), coordinates.split(prior.lower), []
         for place, each in enumerate(coordinates.parameters):
             is_moving.append(unrolled.is_moving.reshape(self.axes).sum_to_size(axes_shape(each)) > 0)
             least = unrolled.noise_floor if each is self._noise else None
+            if each is self._noise and is_logarithmic(each):
+                centres[place] = centres[place] + _NOISE_LEAN
             if is_duration(each):
                 least = (_SHORTEST[each.kind] * unrolled.data.typical_step[:, None]).expand_as(
                     unrolled.is_moving
@@ -156,23 +174,24 @@ class Sketch:
         # On an axis at rest the evidence grows without end as the variances shrink, so they stay as they start.
         is_free = coordinates.join(is_moving)
         return prior._replace(
+            centre=coordinates.join(centres),
             lower=torch.where(is_free, coordinates.join(lowers), centre),
             upper=torch.where(is_free, prior.upper, centre),
         )
 
-    def _objective(self, point: Tensor, is_wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _objective(self, point: Tensor, is_wanted: Tensor | bool = True) -> tuple[Tensor, Tensor]:
         self._tick()
-        if is_wanted is not None and not (is_wanted & (self.count.flatten() > 0)).any():
+        wanted = self._is_open & is_wanted
+        if not (wanted & (self.count.flatten() > 0)).any():
             return torch.zeros_like(point[:, 0]), torch.zeros_like(point)
         return self.coordinates.differentiate(
-            lambda: self._per_problem(0.5 * self.terms(is_wanted).sum(-1)), point
+            lambda: self._per_problem(0.5 * self.terms(wanted).sum(-1)), point
         )
 
-    def _descend(self, start: Tensor, curvature: Tensor) -> Minimum:
+    def _descend(self, start: Tensor, curvature: Tensor, effort: tuple[float, int]) -> Minimum:
         prior = self.hyperprior
-        objective = prior.added_to(self._objective)
         return minimise(
-            objective, start, curvature, (prior.lower, prior.upper), _TOLERANCE, _MOST_EVALUATIONS
+            prior.added_to(self._objective), start, curvature, (prior.lower, prior.upper), *effort
         )
 
     def _settle(self, best: Minimum) -> None:

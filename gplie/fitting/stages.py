@@ -18,10 +18,10 @@ from .refine import refine
 from .report import estimates, outlier_rows
 from .sketch import Sketch, Tick, learned_noise
 from .starts import assign
-from .unrolled import Stretches, Unrolled
+from .unrolled import Unrolled
 
 # The most poses, of each series and of a whole batch, on which priors are compared.
-_SAMPLE = (2000, 6000)
+_SAMPLE = (1500, 4500)
 _MOST_REVIEWS = 4
 # New outliers force a new fit if they held this part of all the misfit.
 _WORTH_A_REFIT = 0.1
@@ -31,6 +31,7 @@ class _Pilot(NamedTuple):
     sketch: Sketch
     solution: Linearisation | None
     log_evidence: float
+    mean_velocity: Tensor
 
 
 class Stages:
@@ -73,25 +74,41 @@ class Stages:
 
     def finish(self) -> LieGP:
         model, outliers = self.model, self.outliers
-        if "kernels" not in self.report:
-            self.sketch.refit(self.sketch.stretches.unrolled.stretches())
         if self._deferred is not None:
             self._use_given_likelihood()
-        refine(model, self.sketch, self.tick)
-        if outliers is not None and self._deferred is None:
-            for remaining in reversed(range(_MOST_REVIEWS)):
-                change = outliers.review(model, _solve(model), may_add=remaining > 0)
-                if change is None:
-                    break
-                if change > _WORTH_A_REFIT:
-                    refine(model, self.sketch, self.tick)
-            self.report["outliers"] = outlier_rows(outliers.by_row)
+        try:
+            self._refine()
+        except ConvergenceError:
+            if self.sketch is self._pilot.sketch:
+                raise
+            # A prior that is very sure of itself can fail in a gap, which the sketch did not see.
+            self.sketch, model.intensity, model.mean_velocity = (
+                self._pilot.sketch,
+                None,
+                self._pilot.mean_velocity,
+            )
+            self.sketch.restore()
+            del self.report["kernels"]
+            self._refine()
         self.report["estimates"] = estimates(self.sketch)
-        is_learned = isinstance(model.likelihood, WrappedGaussianLikelihood)
-        if outliers is not None and self._deferred is None and outliers.is_out.any() and is_learned:
-            outliers.take_back(model)
+        if outliers is not None:
+            self.report["outliers"] = outlier_rows(outliers.by_row)
+            if outliers.is_out.any() and isinstance(model.likelihood, WrappedGaussianLikelihood):
+                outliers.take_back(model)
         model.fit_report = self.report
         return model
+
+    def _refine(self) -> None:
+        model = self.model
+        if self.sketch is self._pilot.sketch:
+            self.sketch.refit(self.sketch.stretches.unrolled.stretches())
+        refine(model, self.sketch, self.tick)
+        for remaining in reversed(range(_MOST_REVIEWS)):
+            change = self.outliers and self.outliers.review(model, _solve(model), may_add=remaining > 0)
+            if change is None:
+                break
+            if change > _WORTH_A_REFIT:
+                refine(model, self.sketch, self.tick)
 
     def _fit_pilots(self, models: list[LieGP]) -> _Pilot:
         """Fits each model's own kernel, while sorting out the outliers, and keeps the best."""
@@ -120,16 +137,16 @@ class Stages:
         return best
 
     def _fit_pilot(self, model: LieGP) -> _Pilot:
-        stretches: Stretches = Unrolled(model.assemble()[2]).stretches(_SAMPLE[0])
+        stretches = Unrolled(model.assemble()[2]).stretches(_SAMPLE[0])
         sketch = Sketch(model, stretches, self.tick)
         if isinstance(model.likelihood, PoseLikelihood):
             try:
                 solution = _solve(model)
                 with torch.no_grad():
-                    return _Pilot(sketch, solution, float(solution.log_evidence().sum()))
+                    return _Pilot(sketch, solution, float(solution.log_evidence().sum()), model.mean_velocity)
             except ConvergenceError:
                 pass
-        return _Pilot(sketch, None, -math.inf)
+        return _Pilot(sketch, None, -math.inf, model.mean_velocity)
 
     def _use_given_likelihood(self) -> None:
         model = self.model
@@ -137,14 +154,16 @@ class Stages:
         model.likelihood = self._deferred
         if self.outliers is not None:
             model.set_train_data(self.times, self.outliers.values)
+            self.outliers = None
         if (own := learned_noise(model)) is not None:
             assign(own, noise, self.sketch.batch)
 
 
 @torch.no_grad()
 def _solve(model: LieGP) -> Linearisation:
+    """From a cold start, as a prediction does."""
     prior, sensors, data = model.assemble()
-    return (model.solver or Solver(data)).solve(prior, sensors)
+    return Solver(data).solve(prior, sensors)
 
 
 def _at_readings(solution: Linearisation, is_reading: Tensor, elsewhere: Tensor) -> Tensor:

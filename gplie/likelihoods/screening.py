@@ -11,6 +11,7 @@ from ..groups import Group
 
 _CUBIC = 5
 _NEARBY = 15
+_QUANTILE = 0.25
 _FALSE_ALARMS = 1e-5
 _MOST_ROUNDS = 10
 
@@ -37,10 +38,12 @@ def typical_square(squares: Tensor) -> Tensor:
 
 def against_neighbours(distances: Tensor, dim: int) -> Tensor:
     """Chi-squares (B, N), scaled down where those before or those after are large too: that is a burst."""
-    medians = pad(distances, (_NEARBY, _NEARBY), value=torch.nan).unfold(1, _NEARBY, 1)
-    medians = medians.nanmedian(-1).values.masked_fill(medians.isnan().sum(-1) > _NEARBY // 2, 0.0)
-    nearby = torch.maximum(medians[:, : -_NEARBY - 1], medians[:, _NEARBY + 1 :])
-    return distances / (nearby / chdtri(dim, 0.5)).clamp(min=1.0)
+    windows = pad(distances, (_NEARBY, _NEARBY), value=torch.nan).unfold(1, _NEARBY, 1).sort(-1).values
+    counts = (~windows.isnan()).sum(-1, keepdim=True)
+    # A low quantile, since each wild pose spoils several of its neighbours.
+    low = windows.gather(-1, (counts * _QUANTILE).long()).masked_fill(counts <= _NEARBY // 2, 0.0)[..., 0]
+    nearby = torch.maximum(low[:, : -_NEARBY - 1], low[:, _NEARBY + 1 :])
+    return distances / (nearby / chdtri(dim, 1 - _QUANTILE)).clamp(min=1.0)
 
 
 def peaks(scores: Tensor, threshold: float) -> Tensor:

@@ -9,17 +9,13 @@ from ..compiled.algebra import solve
 from ..inference import Linearisation
 
 
-def squared_distance(error: Tensor, covariance: Tensor) -> Tensor:
-    """The Mahalanobis distance (...) of errors (..., n), squared."""
-    return (error * solve(covariance, error.unsqueeze(-1))[0].squeeze(-1)).sum(-1)
-
-
 @torch.no_grad()
-def left_out_distances(solution: Linearisation) -> Tensor:
-    """The squared distance (B, K) of each knot's reading from its leave-one-out prediction. NaN without one.
+def left_out(solution: Linearisation) -> tuple[Tensor, Tensor]:
+    """How far each knot's reading is from its leave-one-out prediction: the error, and its squared distance.
 
-    Under the model each is a chi-square, with as many degrees of freedom as the reading has.
+    Under the model each distance (B, K) is a chi-square with the reading's dimension. It is NaN without one.
     """
     weighted, precision = solution.chain.residuals()
-    distances = squared_distance(weighted.squeeze(-1), precision).nan_to_num(0.0).clamp(min=0)
-    return distances.masked_fill(solution.problem.knots.sensor < 0, torch.nan)
+    error = solve(precision, weighted)[0]
+    distances = (weighted * error).sum((-2, -1)).nan_to_num(0.0).clamp(min=0)
+    return error.squeeze(-1), distances.masked_fill(solution.problem.knots.sensor < 0, torch.nan)

@@ -16,7 +16,7 @@ from ..inference import ConvergenceError, Solver, Splits
 from ..io.objects import tangent_names
 from ..kernels import BrownianKernel, IntegratedKernel, ScaleKernel
 from ..likelihoods import PoseLikelihood
-from .calibration import left_out_distances
+from .calibration import left_out
 from .hyperparameters import Hyperparameter, axes_shape, hyperparameters, is_duration
 
 # A lengthscale is undetermined if its logarithm has a larger standard error than this.
@@ -206,7 +206,7 @@ def _calibration(model: Any) -> dict[str, float]:
     for *series, row in _places(model.fit_report.get("outliers", [])):
         member = int(np.ravel_multi_index(series, model.batch_shape)) if series else 0
         is_counted[member] &= knots.row[member] != row
-    distances = left_out_distances(solution)[is_counted]
+    distances = left_out(solution)[1][is_counted]
     if not len(distances):
         return {}
     return {
