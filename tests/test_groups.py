@@ -11,9 +11,19 @@ from scipy.spatial.transform import Rotation
 from torch.autograd.functional import jacobian
 from torch.testing import assert_close
 
-from gplie.groups import S3, SE2, SE3, SO3, Circle, Euclidean, Product, Torus
+from gplie.groups import S3, SE2, SE3, SO3, Circle, Euclidean, Product, Sim3, Torus
 
-GROUPS = [Euclidean(2), Circle(), Torus(2), S3(), SO3(), SE2(), SE3(), Product(SO3(), Euclidean(1), SE2())]
+GROUPS = [
+    Euclidean(2),
+    Circle(),
+    Torus(2),
+    S3(),
+    SO3(),
+    SE2(),
+    SE3(),
+    Sim3(),
+    Product(SO3(), Euclidean(1), SE2()),
+]
 ANGLES = [0.0, 1e-12, 1e-7, 1e-3, 0.06, 0.07, 0.999, 1.001, 1.999, 2.001, 3.0, math.pi - 1e-4]
 AXIS = torch.tensor([2.0, 3.0, 6.0], dtype=torch.float64) / 7
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}

@@ -133,6 +133,9 @@ class Scalar:
     def cos(self) -> Scalar:
         return self._call("llvm.cos.f64")
 
+    def exp(self) -> Scalar:
+        return self._call("llvm.exp.f64")
+
     def log(self) -> Scalar:
         return self._call("llvm.log.f64")
 

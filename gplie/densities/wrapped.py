@@ -1,13 +1,14 @@
 """The law of Exp(v) for a Gaussian v: p(e) = Σ N(v; 0, Σ) / |det J(v)| over all v with Exp(v) = e.
 
-In each factor of a group the branches of Log are evenly spaced along a line, and 1 / det J is a power of
-the angle along it. So the sum is that of a Gaussian times a polynomial over a lattice.
+In each factor of a group the branches of Log are evenly spaced along a line, and 1 / det J is a polynomial
+in the angle along it. So the sum is that of a Gaussian times a polynomial over a lattice.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -117,7 +118,8 @@ def _sum(
         if inside:
             basis = torch.stack([winding.step(v)[:, axes] for winding in inside], 1) @ block.mT
             growth = torch.stack([winding.growth(v) for winding in inside], 1)
-            part, turns = lattice_sum(white, basis, growth, [w.factor.winding_power for w in inside])
+            shares = [w.factor.winding_shares(v[:, w.axes]) for w in inside]
+            part, turns = _mixed_sum(white, basis, growth, shares)
             white = white + (turns[:, None] @ basis)[:, 0]
         else:
             part = -0.5 * white.square().sum(-1)
@@ -126,3 +128,19 @@ def _sum(
     # Zero, but it carries the gradient to the covariances between blocks.
     apart = torch.as_tensor(labels[:, None] != labels, device=v.device)
     return total + 0.5 * (scores[:, None] @ (covariance * apart) @ scores[..., None])[:, 0, 0]
+
+
+def _mixed_sum(
+    white: Tensor, basis: Tensor, growth: Tensor, shares: list[dict[int, Any]]
+) -> tuple[Tensor, Tensor]:
+    """`lattice_sum` where each factor's weight is a sum of powers, in these shares."""
+    choices = list(product(*shares))
+    sums = [lattice_sum(white, basis, growth, list(powers)) for powers in choices]
+    if len(sums) == 1:
+        return sums[0]
+    parts, turns = (torch.stack(each) for each in zip(*sums, strict=True))
+    mixing = [math.prod(share[n] for share, n in zip(shares, powers, strict=True)) for powers in choices]
+    largest = parts.detach().amax(0)
+    weights = torch.stack(mixing) * (parts - largest).exp()
+    total = weights.sum(0)
+    return largest + total.log(), (weights[..., None] * turns).sum(0) / total[:, None]

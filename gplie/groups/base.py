@@ -96,6 +96,13 @@ class Group(ABC):
         """The n for which det J(v) falls as angle⁻ⁿ from one branch of Log to the next."""
         raise NotImplementedError(f"{self} must define winding_power for densities to sum over its windings.")
 
+    def winding_shares(self, v: Tensor) -> dict[int, Any]:
+        """For a det J that is no pure power: det J(v) / det J(vₖ) = Σₙ sharesₙ (θₖ / θ)ⁿ over the branches vₖ.
+
+        The shares sum to one, and the highest n is `winding_power`.
+        """
+        return {self.winding_power: 1.0}
+
     @abstractmethod
     def exp_formula(self, v: Vector) -> Vector: ...
 
