@@ -186,6 +186,15 @@ def test_a_spinning_body_gives_ties_between_samples_and_a_lie_win_in_forecasts()
     assert table.loc["Brownian motion", "forecast_rotation_error"] > 3 * ours["forecast_rotation_error"]
 
 
+def test_every_usual_row_and_your_own_are_scored():
+    extra = {"kernel": travelling(1.5), "options": {"kernel": travelling(), "mean_velocity": True}}
+    table = gplie.compare(*recording(CIRCLE, 150), CIRCLE, extra=extra)
+    assert len(table) == 14 and not table["note"].any() and (table["seconds"] > 0).all()
+    assert table.drop(index="geodesic").notna().all().all()
+    errors = table["forecast_rotation_error"]
+    assert errors["Matern 1/2 velocity"] < errors["Brownian motion"]
+
+
 def test_on_a_vector_space_the_two_kinds_agree():
     group = gplie.Euclidean(2)
     table = gplie.compare(*recording(group, 120), group, priors=["automatic", "coordinates"])
@@ -200,6 +209,13 @@ def test_uneven_times_leave_a_note():
         table.loc["AR(3)", "gap_rotation_error"]
     )
     assert ties(table)["gap_rotation_error"].tolist() == [False, True]
+
+
+def test_too_few_or_too_regular_poses_for_an_autoregression_leave_a_note():
+    times = torch.arange(150) / 20
+    for data in (recording(count=40), (times, SO3.exp(times[:, None] * double(1, 2, 3)))):
+        notes = gplie.compare(*data, SO3, priors=["AR(3)", "geodesic"])["note"]
+        assert notes["AR(3)"] and not notes["geodesic"]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ from .split import Split
 # Steps may be this far from a whole number of typical ones, and this share of them farther.
 _JITTER, _UNEVEN_SHARE = 0.25, 0.1
 _MOST_SLOTS_A_POSE = 4
+# With fewer, the fit all but interpolates them, and its covariance collapses.
+_RUNS_A_PARAMETER = 4
 _ITERATIONS, _SETTLED = 20, 1e-3
 # The finite-difference step, in deviations of the innovation.
 _NUDGE = 1e-3
@@ -25,11 +27,28 @@ _POSES_AT_ONCE = 64
 
 
 def autoregressive(order: int, split: Split) -> dict[str, Prediction]:
+    try:
+        return _predict(order, split)
+    except RuntimeError as error:
+        if not isinstance(error, torch.linalg.LinAlgError) and "singular" not in str(error):
+            raise
+        raise ValueError("The motion is too regular to fit the autoregression's covariance.") from error
+
+
+def _predict(order: int, split: Split) -> dict[str, Prediction]:
     group, slots, is_seen = split.group, _slots(split.times.cpu()), split.is_seen.cpu()
     grid = torch.full((int(slots[-1]) + 1, group.width), torch.nan, dtype=torch.float64)
     grid[slots[is_seen]] = split.poses.cpu()[is_seen]
-    law = LieAutoregressive.fit(group, grid, order)
     index, is_free = torch.arange(len(grid)), grid.isnan().any(-1)
+    runs, needed = (
+        int((~is_free).unfold(0, order + 2, 1).all(1).sum()),
+        _RUNS_A_PARAMETER * (order + group.dim),
+    )
+    if runs < needed:
+        raise ValueError(
+            f"The autoregression needs {needed} runs of {order + 2} poses, and there are {runs}."
+        )
+    law = LieAutoregressive.fit(group, grid, order)
     filled = geodesic(group, index.double(), grid, index.double())
     targets = {name: slots[task.rows.cpu()] for name, task in split.tasks.items()}
     inside = [targets["interpolation"], targets["gap"]]
