@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark-tools
+.PHONY: demo test lint docs benchmark-tools
 
 demo: .venv/.package
 	$(BIN)/gplie demo
@@ -13,6 +13,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Runs the tutorials that have changed, for their pictures. PICTURES=0 runs none.
+PICTURES ?= 1
+docs: .venv/.docs
+	$(BIN)/sphinx-build -W --keep-going -q -D plot_gallery=$(PICTURES) docs build/docs
 
 benchmark-tools: .venv/.benchmarks
 
@@ -21,6 +27,6 @@ benchmark-tools: .venv/.benchmarks
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
-.venv/.dev .venv/.benchmarks: .venv/.%: .venv/.package
+.venv/.dev .venv/.docs .venv/.benchmarks: .venv/.%: .venv/.package
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[$*]"
 	touch $@
