@@ -51,7 +51,7 @@ def lay_out(
     is_unknown = is_doubtful | (turn(group, prior.mean_velocity)[:, None] * steps > _LONGEST_TURN)
     is_unknown = is_unknown | (is_anchor & ~before(is_anchor))
     if not (is_unknown | ~is_anchor | (torch.maximum(moves, spread) > _LONGEST_TURN)).any():
-        return Reference(knots, group.align_signs(data.guess), at_rest)
+        return Reference(knots, _continuous(prior, data.guess), at_rest)
 
     knots = knots._replace(is_split=(spread > math.pi) & (is_gap | (splits is Splits.LOST)))
     # Sensors that need a good reference would mislead a pass that has none yet.
@@ -62,7 +62,7 @@ def lay_out(
         """Smooths with the unknown steps cut. Gives the increments, their turns, and the velocities."""
         trusted = knots._replace(sensor=knots.sensor.masked_fill(~helps_at[knots.sensor], -1))
         problem = Problem.build(prior, sensors, trusted._replace(is_split=is_unknown | knots.is_split))
-        poses = _fill(group, knots.times, knots.sensor == data.guide, guess, None)
+        poses = _continuous(prior, _fill(group, knots.times, knots.sensor == data.guide, guess, None))
         states = Linearisation(problem, poses, poses.new_zeros(*poses.shape[:2], group.dim)).chain.means()[
             ..., 0
         ]
@@ -81,7 +81,17 @@ def lay_out(
         guess, is_unknown = take(guess, source), take(is_unknown, source) & (knots.sensor >= 0)
         increments, _, velocities = survey(knots, guess, is_unknown)
     poses = _fill(group, knots.times, knots.sensor == data.guide, guess, increments)
-    return Reference(knots, group.align_signs(poses), velocities)
+    return Reference(knots, _continuous(prior, poses), velocities)
+
+
+def _continuous(prior: Prior, poses: Tensor) -> Tensor:
+    """The same path with no jump of a quaternion's sign or, where angles commute, of a whole turn."""
+    group = prior.group
+    if not (group.is_abelian and any(group.angular)):
+        return group.align_signs(poses)
+    earlier = torch.cat([prior.opening[0] if prior.opening else poses[:, :1], poses[:, :-1]], 1)
+    jumps = poses - earlier - group.difference(earlier, poses)
+    return poses - math.tau * (jumps / math.tau).round().cumsum(1)
 
 
 def doubtful_gaps(data: Observations) -> Tensor:

@@ -20,7 +20,7 @@ from ..groups.formulas import Vector, flatten, negate, scale
 from ..likelihoods import PoseLikelihood, Site
 from .indexing import apply, positions
 from .observations import Knots, Sensor
-from .prior import Prior, angular_axes, as_rows, turning
+from .prior import Prior, angular_axes, as_rows, turning, unwound
 from .relaxation import solve_fixed_point
 
 # A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
@@ -103,7 +103,7 @@ class Problem:
 
     @cached_property
     def is_real(self) -> Tensor:
-        return self.last_real == positions(self.knots.times)
+        return (self.last_real == positions(self.knots.times)).unsqueeze(-1)
 
     @cached_property
     def drift(self) -> Tensor:
@@ -119,7 +119,7 @@ class Linearisation:
         group = problem.prior.group
         first, start = problem.prior.opening or (poses[:, :1], None)
         earlier = torch.cat([first, poses[:, :-1]], 1)
-        *matrices, offset = evaluate(_step_formula(group), earlier, poses, problem.is_tied)
+        *matrices, offset = evaluate(_step_formula(unwound(group)), earlier, poses, problem.is_tied)
         carry, mix = (matrix.unflatten(-1, (group.dim, -1)) for matrix in matrices)
         offset = (offset + problem.drift).unsqueeze(-1)
         self.steps = CoupledSteps(carry, mix, offset, problem.transition, problem.noise)

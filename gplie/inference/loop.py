@@ -15,17 +15,15 @@ from ..groups import Group
 from ..groups.formulas import Vector, scale
 from .indexing import take
 from .linearise import Linearisation, Problem, Reference, deviations
-from .prior import turn
+from .prior import turn, unwound
 from .relaxation import Pace
 
 # Converged means that no pose is further from the mode than this many of its standard deviations.
 _TOLERANCE = 2e-5
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
-_MOST_PASSES = 1000
+_MOST_PASSES = 500
 _LONGEST_TURN = 1.0
 _FASTEST_RATE = 0.01
-# Most searches are over before a change of pace could pay for itself.
-_PLAIN_PASSES = 3
 
 
 class ConvergenceError(RuntimeError):
@@ -39,7 +37,9 @@ class ConvergenceError(RuntimeError):
     def __str__(self) -> str:
         return (
             f"The search for the most probable path{self._which} {self.what}. The kernel or the noise is far "
-            "from what the data show, or the data have outliers. gplie.fit finds starting values from the data."
+            "from what the data show, or the data have outliers. A kernel on the path must be as wide as the "
+            "distance travelled: for motion that travels, use an IntegratedKernel. gplie.fit finds starting "
+            "values from the data."
         )
 
 
@@ -69,7 +69,7 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
     progress = _Progress(
         torch.arange(batch, device=poses.device), poses, velocities, poses.new_zeros(batch), None
     )
-    for passes in range(_MOST_PASSES):
+    for _ in range(_MOST_PASSES):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
             linearisation = Linearisation(active, progress.poses, progress.velocities)
@@ -90,7 +90,7 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
                 velocities = velocities.index_put((progress.members,), progress.velocities)
             if is_done.all():
                 break
-            progress = step.taken(is_paced=passes >= _PLAIN_PASSES)
+            progress = step.taken()
             if is_done.any():
                 members = members[~is_done]
                 going = (step.distance < 1).byte().argsort(stable=True)[: len(members)]
@@ -118,21 +118,17 @@ class _Step:
         rate = (self.size / progress.size).nan_to_num(1.0).clamp(_FASTEST_RATE, 1.0)
         self.distance = self.size * rate / _TOLERANCE
 
-    def taken(self, is_paced: bool) -> _Progress:
-        group, progress, pace = self.problem.prior.group, self.progress, None
-        length = torch.ones_like(self.size[:, None])
-        if is_paced:
-            pace = (progress.pace or Pace.fresh(self.scaled)).next(
-                self.scaled * self.problem.is_real.unsqueeze(-1)
-            )
-            # Padding follows the last real knot, so that it changes nothing.
-            length = take(pace.length, self.problem.last_real)
+    def taken(self) -> _Progress:
+        group, progress, step = self.problem.prior.group, self.progress, self.scaled * self.problem.is_real
+        # Curvature that moves slows the search here and there. Otherwise the slow modes span the path.
+        is_local = self.problem.has_moving_curvature
+        pace = progress.pace.next(step) if progress.pace else Pace.after(step, is_local)
+        # Padding follows the last real knot, so that it changes nothing.
+        length = take(pace.length, self.problem.last_real) if is_local else pace.length
         if any(group.angular):
             length = length.minimum(_LONGEST_TURN / turn(group, self.change).amax(1, keepdim=True))
-        (poses,) = evaluate(_move_formula(group), progress.poses, self.change, length.unsqueeze(-1))
-        return _Progress(
-            progress.members, poses, self.velocities, self.size, pace and pace._replace(length=length)
-        )
+        (poses,) = evaluate(_move_formula(unwound(group)), progress.poses, self.change, length.unsqueeze(-1))
+        return _Progress(progress.members, poses, self.velocities, self.size, pace._replace(length=length))
 
 
 @cache

@@ -12,7 +12,7 @@ from ..groups import Group
 from .indexing import before, outer, take
 from .linearise import Linearisation
 from .outside import Outside
-from .prior import turning
+from .prior import turning, unwound
 from .segment import Dependence, Points, Segment
 
 # Bounds the working memory of a query, whatever the number of times or samples.
@@ -27,8 +27,9 @@ class PathPosterior:
         self.prior, self.group, self.typical_step = problem.prior, problem.prior.group, typical_step
         self.is_split = problem.knots.is_split
         states = linearisation.means.squeeze(-1)
-        poses = self.group.retract(linearisation.poses, states[..., : self.group.dim])
-        increments = self.group.difference(before(poses), poses)
+        poses = unwound(self.group).retract(linearisation.poses, states[..., : self.group.dim])
+        increments = unwound(self.group).difference(before(poses), poses)
+        poses = self.group.exp(poses) if self.group.is_abelian else poses
         times = problem.knots.times.contiguous()
         self.segment = Segment(
             self.prior, times, poses, increments, states, self.is_split, linearisation.chain.covariances

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..chain import Start
 from ..compiled.pointwise import Formula, evaluate
-from ..groups import Group
+from ..groups import Euclidean, Group
 from ..groups.formulas import Vector, flatten, negate
 from ..statespace import StateSpace
 from .indexing import take
@@ -112,6 +112,12 @@ class Prior:
 def as_rows(per_axis: Tensor) -> Tensor:
     """The matrix (…, dim, n) that applies each axis's weights (…, dim, m) to its share of a chain state."""
     return torch.diag_embed(per_axis.mT).movedim(-3, -2).flatten(-2)
+
+
+@cache
+def unwound(group: Group) -> Group:
+    """The group in which the reference path is kept. Angles that commute are not wrapped, so no increment is."""
+    return Euclidean(group.dim) if group.is_abelian else group
 
 
 def turn(group: Group, tangent: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Speeds up fixed-point iterations along a path, whose stretches converge each at their own rate."""
+"""Speeds up fixed-point iterations along a path, whose stretches may converge each at their own rate."""
 
 from __future__ import annotations
 
@@ -16,23 +16,28 @@ _MOST_ITERATIONS = 60
 
 
 class Pace(NamedTuple):
-    """The last step (B, K, dim), the part (B, K) of it that was taken, and the most that may be taken."""
+    """The last step (B, K, dim), the part (B, K or 1) of it that was taken, and the most that may be taken."""
 
     step: Tensor
     length: Tensor
     ceiling: Tensor
 
     @classmethod
-    def fresh(cls, like: Tensor) -> Pace:
-        return cls(
-            torch.zeros_like(like), torch.ones_like(like[..., 0]), torch.full_like(like[..., 0], _LONGEST)
-        )
+    def after(cls, step: Tensor, is_local: bool) -> Pace:
+        """The pace of a first step. A local one has a length for each knot, and another one for each series."""
+        length = torch.ones_like(step[..., 0] if is_local else step[:, :1, 0])
+        return cls(step, length, _LONGEST * length)
 
     def next(self, step: Tensor) -> Pace:
-        """The secant rule, knot by knot: go less far where steps swing back, and further where they creep on."""
-        products = [(a * b).sum(-1) for a, b in ((self.step, self.step), (self.step, step), (step, step))]
-        products.append((products[0] - products[1]) * self.length)
-        old, mixed, new, along = avg_pool1d(torch.stack(products, 1), _WINDOW, 1, _WINDOW // 2).unbind(1)
+        """The secant rule: go less far where steps swing back, and further where they creep on."""
+        pairs = (self.step, self.step), (self.step, step), (step, step)
+        if self.length.shape[1] == 1:
+            old, mixed, new = ((a * b).sum((1, 2)).unsqueeze(-1) for a, b in pairs)
+            along = (old - mixed) * self.length
+        else:
+            products = [(a * b).sum(-1) for a, b in pairs]
+            products.append((products[0] - products[1]) * self.length)
+            old, mixed, new, along = avg_pool1d(torch.stack(products, 1), _WINDOW, 1, _WINDOW // 2).unbind(1)
         length = torch.where(along > 0, along / (old - 2 * mixed + new), 1.0)
         # Far from linear, the rule alone can cycle for ever. Each swing that does not die down reins it in.
         swings = (mixed < 0) & (new > 0.25 * old)
@@ -43,13 +48,13 @@ class Pace(NamedTuple):
 
 def solve_fixed_point(operator: Callable[[Tensor], Tensor], offset: Tensor, scale: Tensor) -> Tensor:
     """The w (B, K, dim) with w = offset + operator(w), for a linear operator. `scale` makes w unit-free."""
-    solution, pace = offset, Pace.fresh(offset)
+    solution, pace = offset, None
     enough = _TOLERANCE**2 * (offset * scale).square().sum((1, 2))
     for _ in range(_MOST_ITERATIONS):
         step = offset + operator(solution) - solution
         is_moving = (step * scale).square().sum((1, 2)) > enough
         if not is_moving.any():
             break
-        pace = pace.next(step * scale)
+        pace = pace.next(step * scale) if pace else Pace.after(step * scale, is_local=True)
         solution = solution + step * (pace.length * is_moving[:, None]).unsqueeze(-1)
     return solution
