@@ -46,8 +46,10 @@ def coupled_steps(length, axes=3, order=3):
         leaf(length, axes, order**2, scale=0.5),
         leaf(length, axes, order, order),
     ]
-    carry, mix = 0.5 * torch.randn(2, length, axes, axes)
-    return leaves, CoupledSteps(carry, mix, leaves[0], leaves[1], square(leaves[2]).flatten(-2))
+    (carry, mix), noise = 0.5 * torch.randn(2, length, axes, axes), square(leaves[2]).flatten(-2)
+    return leaves, CoupledSteps(
+        carry, mix, leaves[0], torch.rand(length, axes, 1), noise[-1:], leaves[1], noise
+    )
 
 
 def sde_steps(length):

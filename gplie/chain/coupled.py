@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ..compiled.algebra import block, diagonal_matrix, pad_rows, zeros
+from torch.nn.functional import pad
+
+from ..compiled.algebra import block, diagonal_matrix, pad_rows, where, zeros
 from ..compiled.matrix import Matrix
-from ..compiled.trace import loop
+from ..compiled.trace import loop, when
 from .model import Reader, accumulate
 
 
@@ -15,16 +17,18 @@ class CoupledSteps(NamedTuple):
     """d axes, each of which maps its own m − 1 states to an increment and its next states:
 
         (increment, states') = transition · (0, states) + N(0, noise)
-        lead' = carry · lead + mix · (increments + offset)
+        lead' = carry · lead + mix · (increments + offset) + N(0, diag(restart))
 
     The chain's state is the d lead coordinates, then every axis's first state, then every second one, and
-    so on. `transition` and `noise` have a row for each axis, holding its m × m matrix. `carry` and `mix`
-    are constants: they get no gradient.
+    so on. `transition` and `noise` have a row for each axis, holding its m × m matrix. `initial` is like `noise`,
+    and adds to that of step 0. `carry`, `mix` and `restart` are constants: they get no gradient.
     """
 
     carry: Any
     mix: Any
     offset: Any
+    restart: Any
+    initial: Any
     transition: Any
     noise: Any
 
@@ -35,12 +39,13 @@ class CoupledSteps(NamedTuple):
 
     def dense(self) -> tuple[Any, Any, Any]:
         carry, mix = self.carry.detach(), self.mix.detach()
+        noise = self.noise + pad(self.initial, (0, 0, 0, 0, 0, self.noise.shape[-3] - 1))
         order, nothing = _order(self.transition), zeros(mix, *mix.shape[-2:])
         rest = [
             [nothing, *(_diagonal(self.transition, i, j) for j in range(1, order))] for i in range(1, order)
         ]
         transition = block([[_lead_rows(carry, mix, self.transition)], *([block([row])] for row in rest)])
-        return transition, pad_rows(mix @ self.offset, self.size), _noise(mix, self.noise)
+        return transition, pad_rows(mix @ self.offset, self.size), _noise(mix, noise, self.restart.detach())
 
     def reader(self, length: Any, gradients: Any) -> Reader:
         return _CoupledReader(self, gradients)
@@ -64,9 +69,9 @@ def _lead_rows(first: Any, mix: Any, matrices: Any) -> Any:
     return block([[first, *(mix * _entries(matrices, 0, j).mT for j in range(1, _order(matrices)))]])
 
 
-def _noise(mix: Any, noise: Any) -> Any:
+def _noise(mix: Any, noise: Any, restart: Any) -> Any:
     axes, rest = mix.shape[-1], range(1, _order(noise))
-    top = _lead_rows((mix * _entries(noise, 0, 0).mT) @ mix.mT, mix, noise)
+    top = _lead_rows((mix * _entries(noise, 0, 0).mT) @ mix.mT + diagonal_matrix(restart), mix, noise)
     rows = [
         [top[..., :, i * axes : (i + 1) * axes].mT, *(_diagonal(noise, i, j) for j in rest)] for i in rest
     ]
@@ -109,9 +114,10 @@ class _CoupledReader(NamedTuple):
     gradients: CoupledSteps
 
     def at(self, k: Any) -> tuple[Any, Any, Any]:
-        carry, mix, offset, transition, noise = (buffer[k] for buffer in self.steps)
+        carry, mix, offset, restart, initial, transition, noise = (buffer[k] for buffer in self.steps)
+        noise = noise + initial * where(k > 0, 0.0, 1.0)
         sparse = _SparseTransition(_lead_rows(carry, mix, transition), transition)
-        return sparse, pad_rows(mix @ offset, self.steps.size), _noise(mix, noise)
+        return sparse, pad_rows(mix @ offset, self.steps.size), _noise(mix, noise, restart)
 
     def pull(self, k: Any, transition: Any, shift: Any, noise: Any) -> None:
         mix = self.steps.mix[k]
@@ -132,7 +138,10 @@ class _CoupledReader(NamedTuple):
         to_transition[..., :, :axes] = 0.0
         accumulate(self.gradients.offset, k, mix.mT @ shift[..., :axes, :])
         accumulate(self.gradients.transition, k, per_axis(to_transition))
-        accumulate(self.gradients.noise, k, per_axis(unmix(unmix(noise).mT)))
+        to_noise = per_axis(unmix(unmix(noise).mT))
+        accumulate(self.gradients.noise, k, to_noise)
+        with when(k < 1):
+            accumulate(self.gradients.initial, 0, to_noise)
 
     def finish(self) -> None:
         pass

@@ -98,10 +98,9 @@ class Forecast:
         mean = (mean + self.prior.mean_velocity[:, None] * merged[..., None]).unsqueeze(-2)
 
         def motion(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
-            parts = (
-                take(path, take(place, end)) - take(path, take(place, start)) for path in (mean, sampled)
-            )
-            return move(group, *parts, take(segment.is_straight, step)[..., None, None])
+            first, last = take(place, start), take(place, end)
+            expected, deviation = (take(path, last) - take(path, first) for path in (mean, sampled))
+            return move(group, expected, deviation, take(segment.is_straight, step)[..., None, None])
 
         knots = positions(segment.times)
         first = group.retract(segment.poses[:, :1], deviations[:, :dim].mT)
@@ -140,7 +139,12 @@ class Forecast:
     @cached_property
     def _chain(self) -> tuple[Tensor, Tensor]:
         carry, mix = self._propagators
-        steps = CoupledSteps(carry, mix, mix[..., :1], self.transition.flatten(-2), self.noise.flatten(-2))
+        nothing, moves, noise = (
+            torch.zeros_like(mix[..., :1]),
+            self.transition.flatten(-2),
+            self.noise.flatten(-2),
+        )
+        steps = CoupledSteps(carry, mix, nothing, nothing, noise[:, :1], moves, noise)
         transition, _, noise = steps.dense()
         return transition, torch.cat([self.covariance[:, None], noise[:, 1:]], 1)
 

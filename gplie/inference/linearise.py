@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..chain import Chain, CoupledSteps, Sites
-from ..compiled.algebra import block, eye, zeros
+from ..compiled.algebra import block, eye, where, zeros
 from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate, scale
@@ -50,10 +50,12 @@ class Problem:
     knots: Knots
     #: With one reading for each knot.
     sensors: tuple[Sensor, ...]
-    #: Each axis's step (B, K, dim, m²), and ones for the axes (B, K, dim) that carry on from the previous knot.
+    #: Each axis's first state (B, 1, dim, m²) and steps (B, K, dim, m²).
+    initial: Tensor
     transition: Tensor
     noise: Tensor
-    is_tied: Tensor
+    #: The flat prior's variance (B, K, dim) on the axes that start afresh at a knot, and zero on the others.
+    restart: Tensor
     #: What the flat priors take from the log-likelihood (B,).
     normaliser: Tensor
 
@@ -67,33 +69,30 @@ class Problem:
         is_loose = knots.is_split.unsqueeze(-1) & turning(prior.group, "dim", knots.times)
         is_loose[:, 0] = prior.opening is None
         width = _flat_variance(sensors, prior.mean_velocity)
-        discretised = prior.discretise(knots.steps)
-        transition, noise = (
-            part.flatten(-2).clone(memory_format=torch.contiguous_format) for part in discretised
-        )
-        if prior.opening is None:
-            noise[:, 0] = prior.space.initial.flatten(-2)
+        transition, noise = (part.flatten(-2).contiguous() for part in prior.discretise(knots.steps))
+        initial = prior.space.initial.flatten(-2).unsqueeze(1) * (prior.opening is None)
         if prior.intensity is not None:
-            noise = noise * prior.level(knots.middles).unsqueeze(-1)
-        order = prior.space.size
-        touches_increment = torch.arange(order**2, device=width.device).view(order, order)
-        touches_increment = ((touches_increment < order) | (touches_increment % order == 0)).flatten()
-        loose = is_loose.nonzero(as_tuple=True)
-        transition[loose] = transition[loose].masked_fill(touches_increment, 0.0)
-        restart = pad(width[loose[0], loose[2]].unsqueeze(-1), (0, order**2 - 1))
-        noise[loose] = noise[loose].masked_fill(touches_increment, 0.0) + restart
+            level = prior.level(knots.middles).unsqueeze(-1)
+            initial, noise = initial * level[:, :1], noise * level
         normaliser = 0.5 * (is_loose.sum(1) * (math.tau * width).log()).sum(-1)
         readings = tuple(knots.readings(i, sensor) for i, sensor in enumerate(sensors))
-        return cls(prior, knots, readings, transition, noise, (~is_loose).to(width.dtype), normaliser)
+        restart = torch.where(is_loose, width.unsqueeze(1), 0.0)
+        return cls(prior, knots, readings, initial, transition, noise, restart, normaliser)
 
     def select(self, members: Tensor) -> Problem:
         sensors = tuple(sensor.select(members) for sensor in self.sensors)
-        tensors = (t[members] for t in (self.transition, self.noise, self.is_tied, self.normaliser))
+        tensors = (
+            t[members] for t in (self.initial, self.transition, self.noise, self.restart, self.normaliser)
+        )
         return Problem(self.prior.select(members), self.knots.select(members), sensors, *tensors)
 
     @property
     def has_moving_curvature(self) -> bool:
         return any(sensor.likelihood.has_moving_curvature for sensor in self.sensors)
+
+    @cached_property
+    def steps(self) -> Tensor:
+        return self.knots.steps.unsqueeze(-1)
 
     @cached_property
     def last_real(self) -> Tensor:
@@ -105,11 +104,6 @@ class Problem:
     def is_real(self) -> Tensor:
         return (self.last_real == positions(self.knots.times)).unsqueeze(-1)
 
-    @cached_property
-    def drift(self) -> Tensor:
-        """The mean velocity's share (B, K, dim) of each increment."""
-        return self.prior.mean_velocity[:, None] * (self.knots.steps[..., None] * self.is_tied)
-
 
 class Linearisation:
     """The chain of (δ, kernel states) at one reference."""
@@ -119,10 +113,11 @@ class Linearisation:
         group = problem.prior.group
         first, start = problem.prior.opening or (poses[:, :1], None)
         earlier = torch.cat([first, poses[:, :-1]], 1)
-        *matrices, offset = evaluate(_step_formula(unwound(group)), earlier, poses, problem.is_tied)
+        *matrices, offset = evaluate(_step_formula(unwound(group)), earlier, poses, problem.restart)
         carry, mix = (matrix.unflatten(-1, (group.dim, -1)) for matrix in matrices)
-        offset = (offset + problem.drift).unsqueeze(-1)
-        self.steps = CoupledSteps(carry, mix, offset, problem.transition, problem.noise)
+        offset = offset.addcmul(problem.prior.mean_velocity[:, None], problem.steps).unsqueeze(-1)
+        per_axis = problem.initial, problem.transition, problem.noise
+        self.steps = CoupledSteps(carry, mix, offset, problem.restart.unsqueeze(-1), *per_axis)
         self.sites, self.log_scale = observe(problem, poses, velocities)
         self.chain = Chain(self.steps, self.sites, start)
 
@@ -167,13 +162,18 @@ class Linearisation:
 
 @cache
 def _step_formula(group: Group) -> Formula:
-    """Ad(Exp(−Ω)), J(Ω) and −Ω for the reference's increment Ω, which counts as zero on loose axes."""
+    """Ad(Exp(−Ω)), J(Ω) and −Ω for the reference's increment Ω, all zero on the axes that restart."""
 
-    def formula(earlier: Vector, pose: Vector, is_tied: Vector) -> tuple[Vector, ...]:
+    def formula(earlier: Vector, pose: Vector, restart: Vector) -> tuple[Vector, ...]:
+        is_tied = [where(variance > 0.0, 0.0, variance + 1.0) for variance in restart]
         back = group.between_formula(pose, earlier)
         offset = [entry * tied for entry, tied in zip(group.log_formula(back), is_tied, strict=True)]
         carry = [scale(tied, row) for row, tied in zip(group.adjoint_formula(back), is_tied, strict=True)]
-        return flatten(carry), flatten(group.jacobian_formula(negate(offset))), offset
+        mix = [
+            scale(tied, row)
+            for row, tied in zip(group.jacobian_formula(negate(offset)), is_tied, strict=True)
+        ]
+        return flatten(carry), flatten(mix), offset
 
     return formula
 

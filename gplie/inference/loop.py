@@ -108,8 +108,10 @@ class _Step:
         states = linearisation.means[..., 0]
         self.change, self.velocities = states[..., : prior.group.dim], progress.velocities
         floor = _ROUNDING / _TOLERANCE * progress.poses.abs().amax((1, 2), keepdim=True)
-        self.scaled = self.change / deviations(linearisation.chain, prior.group.dim).add_(floor)
-        self.size = self.scaled.abs().amax((1, 2))
+        self.scaled = (
+            deviations(linearisation.chain, prior.group.dim).add_(floor).reciprocal_().mul_(self.change)
+        )
+        self.size = self.scaled.amax((1, 2)).maximum(-self.scaled.amin((1, 2)))
         if any(sensor.likelihood.observes_velocity for sensor in self.problem.sensors):
             self.velocities = prior.velocity(prior.local(states))
             shift = (self.velocities - progress.velocities).abs().amax((1, 2))
@@ -119,7 +121,11 @@ class _Step:
         self.distance = self.size * rate / _TOLERANCE
 
     def taken(self) -> _Progress:
-        group, progress, step = self.problem.prior.group, self.progress, self.scaled * self.problem.is_real
+        group, progress, step = (
+            self.problem.prior.group,
+            self.progress,
+            self.scaled.mul_(self.problem.is_real),
+        )
         # Curvature that moves slows the search here and there. Otherwise the slow modes span the path.
         is_local = self.problem.has_moving_curvature
         pace = progress.pace.next(step) if progress.pace else Pace.after(step, is_local)

@@ -57,7 +57,8 @@ class Knots(NamedTuple):
         is_own = self.sensor == index
         stand_in = torch.where(is_own, self.row, 0).amax(1, keepdim=True)
         readings = sensor.rows(torch.where(is_own, self.row, stand_in))
-        return readings._replace(values=torch.where(is_own.any(1)[:, None, None], readings.values, 1.0))
+        readings.values.masked_fill_(~is_own.any(1)[:, None, None], 1.0)
+        return readings
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ LAG = 32
 class Stream:
     """Carries on from a solution with one sensor of poses. Its cost does not depend on the length of the past."""
 
+    _prior: Prior
+    _posterior: PathPosterior | None
+    _added: int
+
     def __init__(self, solution: Linearisation, sensor: Sensor) -> None:
         self._sensor = sensor
         self._slide(solution)
@@ -59,8 +63,8 @@ class Stream:
         index = torch.searchsorted(seen, torch.minimum(ranks, seen[:, -1:]))
         values = take(solution.problem.sensors[0].values, index)
         start = Start(*(take(part, index[:, :1]) for part in solution.chain.filtered()))
-        self._prior: Prior = replace(prior, opening=(take(solution.poses, index[:, :1]), start))
+        self._prior = replace(prior, opening=(take(solution.poses, index[:, :1]), start))
         self._times = [take(knots.times, index)]
         self._values = [values.masked_fill((ranks > seen[:, -1:]).unsqueeze(-1), torch.nan)]
-        self._posterior: PathPosterior | None = None
+        self._posterior = None
         self._added = 0

@@ -43,7 +43,7 @@ _LARGEST_COMPARED_TENSOR = 4096
 _FORECAST_PRECISION = 0.005
 _FINEST_QUERY = 0.005
 _TIMES_FOR_A_SCALE = 64
-_NO_CACHE = dict.fromkeys(("solver", "_data", "_batch", "_fingerprint", "_solved", "_stream"))
+_NO_CACHE = dict.fromkeys(("solver", "_data", "_batch", "_fingerprint", "_solved", "_stream", "_own_input"))
 
 
 class PriorAt(NamedTuple):
@@ -77,6 +77,8 @@ class LieGP(gpytorch.models.GP):
     _solved: tuple[Reference, PathPosterior] | None
     _stream: Stream | None
     _updates: list[Series]
+    #: The tensors that a training loop passes for the model's own data, which need not be checked each time.
+    _own_input: tuple[Tensor, Tensor] | None
 
     def __init__(
         self,
@@ -150,7 +152,7 @@ class LieGP(gpytorch.models.GP):
                     f"Expected a pose for each series of {tuple(self._batch)}, got {tuple(poses.shape)}."
                 )
             self._updates.append(row)
-            self._data = self._solved = self._stream = self.solver = None
+            self._data = self._solved = self._stream = self._own_input = self.solver = None
             flat = row.flat(self._batch)
             if stream.accepts(flat.times):
                 # If the window cannot be solved, the next query meets the same failure on the whole series.
@@ -204,8 +206,10 @@ class LieGP(gpytorch.models.GP):
         `times` and `poses` stand in for the first sensor's own.
         """
         recording = self.recording
-        if poses is not None:
+        if poses is not None and not (self._own_input and _same_bits((times, poses), self._own_input)):
             given = self._read(times, poses, self.likelihood)
+            if _same_bits((times, poses), (times, poses)) and given.matches(recording.series[0]):
+                self._own_input = times.clone(), poses.clone()
             recording = replace(recording, series=(given, *recording.series[1:]))
         batch, prior, sensors, data = self._assemble(recording)
         if data is self._data:
@@ -347,6 +351,21 @@ def _require_likelihood(likelihood: Any) -> LieLikelihood:
     if not isinstance(likelihood, LieLikelihood):
         raise TypeError(f"Expected a likelihood from gplie.likelihoods, got {type(likelihood).__name__}.")
     return likelihood
+
+
+def _same_bits(given: tuple[Any, ...], known: tuple[Any, ...]) -> bool:
+    """Whether all are tensors that need no gradient, each equal to its counterpart, NaN included."""
+
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.view({8: torch.int64, 4: torch.int32}.get(tensor.element_size(), tensor.dtype))
+
+    return all(
+        isinstance(a, Tensor)
+        and not a.requires_grad
+        and (a.dtype, a.device) == (b.dtype, b.device)
+        and bits(a).equal(bits(b))
+        for a, b in zip(given, known, strict=True)
+    )
 
 
 def _fingerprint(tensor: Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from torch.autograd.function import once_differentiable
 
 from ..compiled.algebra import broadcast_shapes, eye, symmetric
 from ..compiled.launch import allocate, can_compile, launch
+from ..compiled.matrix import Matrix
 from ..compiled.trace import Scalar, loop
 from . import series
+
+_MOST_SIDE_BY_SIDE = 16
 
 
 def discretise(
@@ -25,14 +29,20 @@ def discretise(
         return _discretise_in_torch(drift, diffusion, rate, depth, steps)
     batch = broadcast_shapes(drift.shape[:-2], diffusion.shape[:-2], rate.shape, steps.shape[:-1])
     size, length = drift.shape[-1], steps.shape[-1]
-    transition, noise = _Discretise.apply(
-        drift.expand(*batch, size, size).reshape(-1, 1, size, size),
-        diffusion.expand(*batch, size, size).reshape(-1, 1, size, size),
-        rate.expand(batch).reshape(-1, 1, 1, 1),
+    # Processes on the same steps are laid side by side within each step, where a chain of them all reads them.
+    is_shared = len(batch) > 0 and steps.shape[-2:-1] in ((), (1,)) and batch[-1] <= _MOST_SIDE_BY_SIDE
+    outer, lanes = (batch[:-1], batch[-1]) if is_shared else (batch, 1)
+    results = _Discretise.apply(
+        drift.expand(*batch, size, size).reshape(-1, 1, lanes * size, size),
+        diffusion.expand(*batch, size, size).reshape(-1, 1, lanes * size, size),
+        rate.expand(batch).reshape(-1, 1, lanes, 1),
         depth,
-        steps.expand(*batch, length).reshape(-1, length, 1, 1),
+        (steps.expand(*outer, 1, length) if is_shared else steps.expand(*batch, length)).reshape(
+            -1, length, 1, 1
+        ),
     )
-    return transition.view(*batch, length, size, size), noise.view(*batch, length, size, size)
+    transition, noise = (r.view(*outer, length, lanes, size, size).transpose(-3, -4) for r in results)
+    return (transition, noise) if is_shared else (transition.squeeze(-4), noise.squeeze(-4))
 
 
 def _discretise_in_torch(
@@ -76,34 +86,45 @@ class _Discretise(torch.autograd.Function):
         drift, diffusion, rate, steps = ctx.saved_tensors
         batch, length = steps.shape[:2]
         to_drift, to_diffusion = allocate(*drift.shape), allocate(*drift.shape)
-        to_steps = allocate(*steps.shape) if ctx.needs_input_grad[4] else None
+        to_steps = allocate(*steps.shape).zero_() if ctx.needs_input_grad[4] else None
         inputs = (drift, diffusion, rate, ctx.depth, steps)
         launch(_discretise_backward, batch, length, inputs, to_results, to_drift, to_diffusion, to_steps)
         return to_drift, to_diffusion, None, None, to_steps
 
 
-def _series(length: Scalar, inputs: Any) -> series.TracedSeries:
+def _each_lane(
+    length: Scalar, inputs: Any
+) -> Iterator[tuple[Callable[[Matrix], Matrix], series.TracedSeries]]:
+    """For each process, what picks its matrix from those side by side, and its series."""
     drift, diffusion, rate, depth, steps = inputs
-    return series.TracedSeries(
-        drift[0], diffusion[0], rate[0].item(), depth, length, lambda k: steps[k].item()
-    )
+    size = drift.shape[1]
+    for lane in loop(0, rate.shape[0]):
+
+        def own(matrices: Matrix, lane: Scalar = lane) -> Matrix:
+            return matrices.view(size, size, lane * size**2)
+
+        matrices = own(drift[0]), own(diffusion[0])
+        yield (
+            own,
+            series.TracedSeries(*matrices, rate[0].item(lane), depth, length, lambda k: steps[k].item()),
+        )
 
 
 def _discretise(length: Scalar, inputs: Any, results: Any) -> None:
-    stepper = _series(length, inputs)
-    for k in loop(0, length):
-        transition, noise = stepper.at(inputs[-1][k].item())
-        results[0][k], results[1][k] = transition, symmetric(noise)
+    for own, stepper in _each_lane(length, inputs):
+        for k in loop(0, length):
+            transition, noise = stepper.at(inputs[-1][k].item())
+            own(results[0][k])[...], own(results[1][k])[...] = transition, symmetric(noise)
 
 
 def _discretise_backward(
     length: Scalar, inputs: Any, to_results: Any, to_drift: Any, to_diffusion: Any, to_steps: Any
 ) -> None:
-    stepper = _series(length, inputs)
-    for k in loop(0, length):
-        transition, _ = stepper.at(inputs[-1][k].item())
-        to_transition, to_noise = to_results[0][k], symmetric(to_results[1][k])
-        stepper.pull(to_transition, to_noise)
-        if to_steps is not None:
-            to_steps[k] = stepper.step_gradient(transition, to_transition, to_noise)
-    to_drift[0], to_diffusion[0] = stepper.finish()
+    for own, stepper in _each_lane(length, inputs):
+        for k in loop(0, length):
+            transition, _ = stepper.at(inputs[-1][k].item())
+            to_transition, to_noise = own(to_results[0][k]), symmetric(own(to_results[1][k]))
+            stepper.pull(to_transition, to_noise)
+            if to_steps is not None:
+                to_steps.add(k, stepper.step_gradient(transition, to_transition, to_noise))
+        own(to_drift[0])[...], own(to_diffusion[0])[...] = stepper.finish()
