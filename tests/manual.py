@@ -1,20 +1,25 @@
-"""Runs the manual's code as a reader would: in a new interpreter, in an empty folder."""
+"""Runs the manual's code as a reader would: in a process of its own, away from the checkout."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import matplotlib
 
 ROOT = Path(__file__).parents[1]
 
+# The slow imports are made once. gplie is not among them, so a page must import what it uses.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["gpytorch", "matplotlib.pyplot", "numba", "pandas", "scipy.stats"])
 
-def run_script(code, folder):
+
+def run_apart(folder, function, *arguments):
     """A new process keeps a page from leaning on the tests' float64 default, or changing another's settings."""
-    result = subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=folder,
-        env={**os.environ, "MPLBACKEND": "Agg"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    with ProcessPoolExecutor(1, _PROCESSES, _start_in, (folder,)) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _start_in(folder):
+    matplotlib.use("Agg")
+    os.chdir(folder)

@@ -1,8 +1,11 @@
 """Each tutorial runs, draws, and shows what its prose says, measured against the truth that made its data."""
 
+import runpy
+
+import matplotlib.pyplot as plt
 import pytest
 
-from .manual import ROOT, run_script
+from .manual import ROOT, run_apart
 
 # Expressions in the tutorial's own variables.
 CLAIMS = {
@@ -37,18 +40,16 @@ CLAIMS = {
 }
 
 
+def run_tutorial(path):
+    names = runpy.run_path(str(path), run_name="__main__")
+    for claim in CLAIMS[path.stem]:
+        assert eval(claim, names), claim
+    assert plt.get_fignums()
+    for number in plt.get_fignums():
+        plt.figure(number).canvas.draw()
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("*.py")), ids=lambda path: path.stem)
 def test_tutorial(path, tmp_path):
     assert "# With your own file" in path.read_text(encoding="utf-8")
-    code = f"""
-import runpy
-import matplotlib.pyplot as plt
-
-names = runpy.run_path({str(path)!r}, run_name="__main__")
-for claim in {CLAIMS[path.stem]!r}:
-    assert eval(claim, names), claim
-assert plt.get_fignums()
-for number in plt.get_fignums():
-    plt.figure(number).canvas.draw()
-"""
-    run_script(code, tmp_path)
+    run_apart(tmp_path, run_tutorial, path)
