@@ -10,6 +10,7 @@ import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
@@ -17,6 +18,7 @@ import gplie
 from gplie.cli import app, demo, shell
 from gplie.inference import ConvergenceError
 
+from .paths import lie_gp, travelling
 from .test_io_bags import bag  # noqa: F401
 from .test_io_bvh import HIERARCHY
 
@@ -156,6 +158,16 @@ def test_a_saved_model_is_reused_without_a_fit(monkeypatch):
         ("a.csv -o rig.gplie --format csv --model rig.gplie", "is an input"),
     ):
         assert message in run(f"smooth {line}", 2).stderr
+
+
+def test_bursts_carry_over_to_another_file_as_their_mean_power():
+    track, other = (gplie.io.read_trajectory(name) for name in ("b.csv", "a.csv"))
+    model = lie_gp(track.group, track.times, track.poses)
+    model.intensity = gplie.models.Intensity(track.times[[0, -1]], torch.tensor([[1.0], [9.0]]).log())
+    gplie.save(model, "rig.gplie")
+    run("smooth a.csv -o out.csv --std --model rig.gplie")
+    expected = lie_gp(other.group, other.times, other.poses, travelling(variance=5.0)).predict(other.times)
+    np.testing.assert_allclose(pd.read_csv("out.csv").std_yaw[20:], expected.stddev[20:, 0], rtol=1e-4)
 
 
 def test_compare_prints_saves_and_draws_the_table():
