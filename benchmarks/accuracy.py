@@ -22,7 +22,7 @@ from gplie.kernels import BrownianKernel, IntegratedKernel, MaternKernel, ScaleK
 
 SO3, SE3 = gplie.SO3(), gplie.SE3()
 NOISE = 0.02
-HISTORY, ORIGINS = 600, 40
+HISTORY, ORIGINS = 400, 24
 SIMULATED_GROUPS = [SO3, SE3, gplie.SE2(), gplie.Circle(), gplie.Euclidean(2), gplie.S3(), gplie.Torus(2)]
 #: Each recording's file, and the rate to which it is thinned.
 RECORDINGS = {
@@ -167,7 +167,7 @@ def protocol(options):
 
 
 def forecasts(options):
-    """Position error in metres. Each forecast has its own fit to the minute before it, all in one batch."""
+    """Position error in metres. Each forecast has its own fit to the 40 s before it, all in one batch."""
     rows = {}
     for name, file, seconds in (
         ("KITTI 00", "kitti/KITTI_00_gt.txt", 2),

@@ -37,9 +37,13 @@ def fit(
 ) -> LieGP:
     """Learns a prior and the noise from poses (..., N, width) at times (..., N). Returns a model in eval mode.
 
+    It chooses the kernel, the mean velocity and the prior's group by their evidence, lets the process noise vary
+    in time if the motion comes in bursts, and sets outliers aside. `model.summary()` says what it found.
+
     Args:
         kernel, likelihood, prior_group: fix that choice. Modules are copied, and their values are learned
-            from the data, except those that do not require a gradient.
+            from the data, except those that do not require a gradient. A given kernel gets no mean velocity and
+            no bursts, and a given likelihood no search for outliers.
         covariance: the known noise (..., N, dim, dim) of each pose, in the body frame.
         share: learn one set of hyperparameters for a whole batch, instead of one for each series.
         progress: False hides the progress bar, which shows on standard error when the work is long.

@@ -31,7 +31,6 @@ class _Pilot(NamedTuple):
     sketch: Sketch
     solution: Linearisation | None
     log_evidence: float
-    mean_velocity: Tensor
 
 
 class Stages:
@@ -50,15 +49,17 @@ class Stages:
                     model.group, batch_shape=getattr(given, "batch_shape", ())
                 )
                 model.likelihood = stand_in.to(values)
-        if (is_robust or self._deferred) and models[0].recording.initial_path is None:
-            if models[0].batch_shape == values.shape[:-2]:
-                self.outliers = Outliers(times, values, models[0].assemble()[2])
+        is_plain = models[0].recording.initial_path is None and models[0].batch_shape == values.shape[:-2]
+        if is_plain and (is_robust or self._deferred):
+            self.outliers = Outliers(times, values, models[0].assemble()[2])
         self._pilot = self._fit_pilots(models)
         self.sketch = self._pilot.sketch
         self.model = self.sketch.model
 
     def choose_prior(self, axes: torch.Size, has_mean_velocity: bool, has_intensity: bool) -> None:
         model, smoothed = self.model, self._pilot.solution
+        if has_mean_velocity:
+            choose_mean_velocity(self.sketch)
         data = model.assemble()[2]
         unrolled = Unrolled(data, smoothed and _at_readings(smoothed, data.is_anchor, data.guess))
         self._pilot = self._pilot._replace(solution=None)
@@ -66,8 +67,6 @@ class Stages:
             model, axes, unrolled.stretches(*_SAMPLE), self.tick
         )
         self.sketch.refit(unrolled.stretches())
-        if has_mean_velocity:
-            choose_mean_velocity(self.sketch)
         if has_intensity and isinstance(model.likelihood, PoseLikelihood):
             learn_intensity(self.sketch)
         self.sketch.pool()
@@ -82,11 +81,7 @@ class Stages:
             if self.sketch is self._pilot.sketch:
                 raise
             # A prior that is very sure of itself can fail in a gap, which the sketch did not see.
-            self.sketch, model.intensity, model.mean_velocity = (
-                self._pilot.sketch,
-                None,
-                self._pilot.mean_velocity,
-            )
+            self.sketch, model.intensity = self._pilot.sketch, None
             self.sketch.restore()
             del self.report["kernels"]
             self._refine()
@@ -143,10 +138,10 @@ class Stages:
             try:
                 solution = _solve(model)
                 with torch.no_grad():
-                    return _Pilot(sketch, solution, float(solution.log_evidence().sum()), model.mean_velocity)
+                    return _Pilot(sketch, solution, float(solution.log_evidence().sum()))
             except ConvergenceError:
                 pass
-        return _Pilot(sketch, None, -math.inf, model.mean_velocity)
+        return _Pilot(sketch, None, -math.inf)
 
     def _use_given_likelihood(self) -> None:
         model = self.model

@@ -12,6 +12,7 @@ from .unrolled import Unrolled
 
 _NEXT_TIMESCALE = 4.0
 _QUALITY = 2.0
+_LEAST_BESIDE_DRIFT = 1e-6
 # An oscillation's period that is like a lengthscale of one.
 _PERIOD = 2.0
 
@@ -32,6 +33,8 @@ def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float) -> None:
             seconds = seconds * _NEXT_TIMESCALE
         elif each.kind == "quality_factor":
             assign(each, torch.full_like(seen, _QUALITY), batch)
+    drift = model.mean_velocity.expand(*batch, -1).reshape_as(seen) * elapsed
+    seen = torch.maximum(seen - drift.square(), _LEAST_BESIDE_DRIFT * seen)
     seen = torch.maximum(seen - 2 * unrolled.noise_estimate, seen / 100) + unrolled.noise_floor
     scales = [each for each in parameters if each.kind in ("outputscale", "constant")]
     for each in scales:

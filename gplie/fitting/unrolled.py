@@ -45,7 +45,9 @@ class Unrolled:
     def noise_floor(self) -> Tensor:
         """The least noise variance (B, dim). Without one, a body at rest would have infinite evidence."""
         rounding = _ROUNDING * self.data.guess.abs().amax((1, 2)).unsqueeze(-1)
-        return _FINEST_NOISE**2 * self.data.mean_square_move + rounding.square()
+        # Moves that are only rounding give no scale, just as moves of zero do not.
+        move = self.data.mean_square_move
+        return _FINEST_NOISE**2 * move.masked_fill(move < rounding.square(), 1.0) + rounding.square()
 
     @cached_property
     def is_moving(self) -> Tensor:

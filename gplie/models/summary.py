@@ -236,7 +236,7 @@ def _notes(model: Any, table: pd.DataFrame) -> Iterator[str]:
         yield f"Mean velocity, in m/s and rad/s: {', '.join(listed)}"
     if model.intensity is not None:
         low, high = (math.exp(float(level) / 2) for level in model.intensity.log_levels.aminmax())
-        yield f"The motion comes in bursts and rests, from {low:.2g} to {high:.2g} times the amplitudes and speeds above."
+        yield f"The motion comes in bursts and rests, from {low:.2g} to {high:.2g} times the sizes above."
 
 
 def _places(rows: list[Any], series: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:
