@@ -134,3 +134,11 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_steady_spin_has_no_covariance_to_fit():
+    group = SO3()
+    path = group.exp(torch.arange(60.0)[:, None] * torch.tensor([0.1, -0.2, 0.05]))
+    path[[20, 41]] = torch.nan
+    with pytest.raises(ValueError, match="too regular"):
+        LieAutoregressive.fit(group, path, 3)

@@ -14,6 +14,7 @@ _ROUNDS = 3
 _ITERATIONS = 40
 # Lags that are this nearly collinear are not told apart.
 _RIDGE = 1e-14
+_ROUNDING = 1e-12
 
 
 def least_squares(group: Group, displacements: Tensor, lags: Tensor, per_axis: bool) -> tuple[Tensor, Tensor]:
@@ -28,10 +29,10 @@ def least_squares(group: Group, displacements: Tensor, lags: Tensor, per_axis: b
     coefficients = (torch.linalg.pinv(design) @ target)[..., 0].mT
     residuals = innovations(group, displacements, lags.unbind(), coefficients)
     covariance = residuals.mT @ residuals / len(residuals)
-    if torch.linalg.cholesky_ex(covariance).info:
-        raise ValueError(
-            f"paths are too short, or too regular along some axis of {group}, to fit a covariance."
-        )
+    # Residuals this small are the rounding of the displacements, not noise.
+    rounding = _ROUNDING**2 * group.log(displacements).square().mean(0)
+    if torch.linalg.cholesky_ex(covariance - rounding.diag()).info:
+        raise _too_regular(group)
     return coefficients, covariance
 
 
@@ -40,8 +41,11 @@ def maximum_likelihood(
 ) -> tuple[Tensor, Tensor]:
     """The same, for the exact density: with the order of the factors, the windings and the Jacobian."""
     estimate = least_squares(group, displacements, lags, per_axis)
-    for _ in range(_ROUNDS):
-        estimate = _refine(group, displacements, lags, *estimate)
+    try:
+        for _ in range(_ROUNDS):
+            estimate = _refine(group, displacements, lags, *estimate)
+    except torch.linalg.LinAlgError as error:
+        raise _too_regular(group) from error
     return estimate
 
 
@@ -79,3 +83,7 @@ def _refine(
     optimiser.step(loss)
     weights, spread = current()
     return weights.detach(), spread.detach()
+
+
+def _too_regular(group: Group) -> ValueError:
+    return ValueError(f"paths are too short, or too regular along some axis of {group}, to fit a covariance.")

@@ -245,6 +245,10 @@ class Group(ABC):
         """The matrix (..., dim, dim) that takes a tangent of `decoupled` at g to one of this group."""
         return self._run("from_decoupled_formula", (g, self.width)).unflatten(-1, (self.dim, self.dim))
 
+    def from_world(self, g: Tensor) -> Tensor:
+        """The same for a tangent of `decoupled` that is along and about the world's axes, as ROS has them."""
+        return self.from_decoupled(g) @ self.decoupled.adjoint(self.decoupled.inverse(g))
+
     def to_matrix(self, g: Tensor) -> Tensor:
         """The matrix form (..., matrix_size, matrix_size), in which `compose` is the matrix product."""
         return self._run("to_matrix_formula", (g, self.width)).unflatten(-1, (self.matrix_size,) * 2)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 
 from ..groups import SE3
 from .encoding import Encoding
@@ -109,6 +108,5 @@ def _in_body_frame(covariances: np.ndarray, poses: np.ndarray) -> torch.Tensor |
     covariances = covariances.reshape(-1, 6, 6)
     if not (covariances[:, 0, 0] > 0).any():
         return None
-    turn = np.zeros_like(covariances)
-    turn[:, :3, :3] = turn[:, 3:, 3:] = Rotation.from_quat(np.nan_to_num(poses[:, 3:], nan=0.5)).as_matrix()
-    return torch.from_numpy(turn.transpose(0, 2, 1) @ covariances @ turn)
+    to_body = SE3().from_world(torch.from_numpy(poses))
+    return to_body @ torch.from_numpy(covariances) @ to_body.mT

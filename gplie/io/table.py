@@ -148,7 +148,7 @@ class Table:
             frame = self._cells(max(room, self._check_widths(width)), numeric)
         short = frame[width - 1].isna()
         if short.any():
-            blank = frame[short].replace(r"^\s*$", None, regex=True).isna().all(axis=1)
+            blank = frame[short].map(lambda cell: pd.isna(cell) or not str(cell).strip()).all(axis=1)
             frame = frame.drop(blank.index[blank])
         if frame[width - 1].isna().any() or frame.iloc[:, width:].notna().any(axis=None):
             self._check_widths(width)

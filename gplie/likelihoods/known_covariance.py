@@ -40,7 +40,7 @@ class KnownCovarianceLikelihood(PoseLikelihood):
             covariance.unflatten(-1, (6, 6)) if covariance.shape[-1] == 36 else covariance, 6
         )
         poses, axes = torch.as_tensor(poses).to(covariance), _ROS_AXES[group]
-        to_body = group.from_decoupled(poses) @ group.decoupled.adjoint(group.decoupled.inverse(poses))
+        to_body = group.from_world(poses)
         return cls(group, to_body @ covariance[..., axes, :][..., axes] @ to_body.mT)
 
     @classmethod

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..densities.checks import broadcast
 from ..distributions import WrappedNormal
 from ..groups import Group
 from ..inference import (
@@ -35,7 +36,7 @@ from .intensity import Intensity
 from .objects import from_matrices
 from .posterior import Arrangement, LiePosterior
 from .recording import Recording
-from .series import Series, as_observations, broadcast
+from .series import Series, as_observations
 from .summary import Summary
 
 _LARGEST_COMPARED_TENSOR = 4096

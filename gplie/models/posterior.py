@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import square_root
+from ..densities.checks import broadcast
 from ..distributions import WrappedNormal
 from ..groups import Group
 from ..inference import PathPosterior
@@ -19,7 +20,7 @@ from ..inference.indexing import apply
 from ..inference.linearise import change_group
 from ..io import to_dataframe, to_scipy
 from .objects import from_matrices
-from .series import as_tensor, broadcast
+from .series import as_tensor
 
 
 class Arrangement:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..densities.checks import broadcast
 from ..groups import Euclidean, Group
 from ..likelihoods import LieLikelihood, PoseLikelihood
 from ..likelihoods.base import refuse_rows
@@ -38,16 +39,6 @@ def as_observations(values: Any, likelihood: LieLikelihood) -> Tensor:
     """A sensor's readings as a tensor. The sensor says which of a data frame's columns it needs."""
     is_pose = isinstance(likelihood, PoseLikelihood)
     return as_tensor(values, "poses", likelihood.group if is_pose else Euclidean(likelihood.width))
-
-
-def broadcast(**shapes: torch.Size) -> torch.Size:
-    """The common batch shape, or an error that names each part's."""
-    distinct = set(shapes.values())
-    try:
-        return distinct.pop() if len(distinct) == 1 else torch.Size(np.broadcast_shapes(*distinct))
-    except ValueError:
-        listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
-        raise ValueError(f"These batch shapes do not broadcast: {listed}.") from None
 
 
 class Series(NamedTuple):
