@@ -17,13 +17,15 @@ from .coordinates import Coordinates, coordinate, is_logarithmic
 _WIDTHS = {"noise": 2.0, "lengthscale": 2.0, "period_length": 2.0, "quality_factor": 1.5}
 _WIDTH = 4.0
 _RANGE = 20.0
+# Beyond this many standard deviations the tails are exponential, since a start can be far out.
+_NORMAL_WITHIN = 1.5
 # How far apart the logarithms of one hyperparameter may be on like axes: from shared to unrelated.
 _SPREADS = (0.02, 0.1, 0.3, 1.0, 3.0)
 _LEAST_PRECISION = 1e-3
 
 
 class Hyperprior(NamedTuple):
-    """Independent normals within a box. Each field is (problems, P)."""
+    """Independent normals with heavy tails, within a box. Each field is (problems, P)."""
 
     centre: Tensor
     precision: Tensor
@@ -39,8 +41,10 @@ class Hyperprior(NamedTuple):
     def added_to(self, objective: Objective) -> Objective:
         def total(point: Tensor, is_wanted: Tensor) -> tuple[Tensor, Tensor]:
             loss, gradient = objective(point, is_wanted)
-            pull = self.precision * (point - self.centre)
-            return loss + 0.5 * (pull * (point - self.centre)).sum(1), gradient + pull
+            root = self.precision.sqrt()
+            distance = root * (point - self.centre)
+            pull = distance.clamp(-_NORMAL_WITHIN, _NORMAL_WITHIN)
+            return loss + (pull * (distance - pull / 2)).sum(1), gradient + root * pull
 
         return total
 

@@ -54,6 +54,8 @@ class Sketch:
         self.problems = shapes.pop() if len(shapes) == 1 else shared
         self.coordinates = Coordinates(parameters, self.problems.numel())
         self._is_open = stretches.count.new_ones(self.problems.numel(), dtype=torch.bool)
+        #: The data's Fisher information (problems, P, P) at the present point.
+        self.information: Tensor
         #: How far apart (problems, P) the logarithms of like axes' values are, once they have been pooled.
         self.spread: Tensor | None = None
         self._starts = [[self._start(timescale) for timescale in group] for group in _TIMESCALES]

@@ -61,7 +61,9 @@ class Stages:
         if has_mean_velocity:
             choose_mean_velocity(self.sketch)
         data = model.assemble()[2]
-        unrolled = Unrolled(data, smoothed and _at_readings(smoothed, data.is_anchor, data.guess))
+        unrolled = Unrolled(
+            data, None if smoothed is None else _at_readings(smoothed, data.is_anchor, data.guess)
+        )
         self._pilot = self._pilot._replace(solution=None)
         self.sketch, self.report["kernels"] = choose_kernel(
             model, axes, unrolled.stretches(*_SAMPLE), self.tick
@@ -74,7 +76,7 @@ class Stages:
     def finish(self) -> LieGP:
         model, outliers = self.model, self.outliers
         if self._deferred is not None:
-            self._use_given_likelihood()
+            self._use_given(self._deferred)
         try:
             self._refine()
         except ConvergenceError:
@@ -98,8 +100,10 @@ class Stages:
         if self.sketch is self._pilot.sketch:
             self.sketch.refit(self.sketch.stretches.unrolled.stretches())
         refine(model, self.sketch, self.tick)
+        if self.outliers is None:
+            return
         for remaining in reversed(range(_MOST_REVIEWS)):
-            change = self.outliers and self.outliers.review(model, _solve(model), may_add=remaining > 0)
+            change = self.outliers.review(model, _solve(model), may_add=remaining > 0)
             if change is None:
                 break
             if change > _WORTH_A_REFIT:
@@ -143,10 +147,10 @@ class Stages:
                 pass
         return _Pilot(sketch, None, -math.inf)
 
-    def _use_given_likelihood(self) -> None:
+    def _use_given(self, likelihood: PoseLikelihood) -> None:
         model = self.model
         noise = model.likelihood.noise.detach().expand(self.sketch.axes)
-        model.likelihood = self._deferred
+        model.likelihood = likelihood
         if self.outliers is not None:
             model.set_train_data(self.times, self.outliers.values)
             self.outliers = None

@@ -21,17 +21,15 @@ class ContaminatedLikelihood(PoseLikelihood):
     (*batch_shape, dim), and the rate is (*batch_shape, 1).
     """
 
-    noise = Positive()
     outlier_noise = Positive()
     outlier_rate = Positive()
+    noise = Positive()
 
-    def __init__(
-        self, group: Group, noise_prior: Any = None, noise_constraint: Any = None, batch_shape: Any = ()
-    ) -> None:
+    def __init__(self, group: Group, *, batch_shape: Any = (), noise_prior: Any = None) -> None:
         super().__init__(group)
-        self.batch_shape = torch.Size(batch_shape)
-        register_positive(self, "noise", (*batch_shape, group.dim), 1e-2, noise_prior, noise_constraint)
-        register_positive(self, "outlier_noise", (*batch_shape, group.dim), 1.0, None, None)
+        self.batch_shape, axes = torch.Size(batch_shape), (*batch_shape, group.dim)
+        register_positive(self, "noise", axes, 1e-2, noise_prior, None)
+        register_positive(self, "outlier_noise", axes, 1.0, None, None)
         below_half = gpytorch.constraints.Interval(0.0, 0.5)
         register_positive(self, "outlier_rate", (*batch_shape, 1), None, None, below_half)
         self.outlier_rate = 0.02
