@@ -139,7 +139,9 @@ def _mixed_sum(
     if len(sums) == 1:
         return sums[0]
     parts, turns = (torch.stack(each) for each in zip(*sums, strict=True))
-    mixing = [math.prod(share[n] for share, n in zip(shares, powers, strict=True)) for powers in choices]
+    mixing: list[Any] = [
+        math.prod(share[n] for share, n in zip(shares, powers, strict=True)) for powers in choices
+    ]
     largest = parts.detach().amax(0)
     weights = torch.stack(mixing) * (parts - largest).exp()
     total = weights.sum(0)
