@@ -17,7 +17,7 @@ CLAIMS = {
     "03_euclidean_or_lie": [
         "0.9 < errors.loc['quaternion'].iloc[0] / errors.loc['automatic'].iloc[0] < 1.1",
         "errors.loc['automatic'].iloc[0] < 1.2 * np.degrees(0.02 * 3**0.5)",
-        "errors['forecast_rotation_error'].idxmin() == 'automatic'",
+        "errors.iloc[0, 2] < 0.8 * errors.iloc[1:, 2].min()",
     ],
     "04_matern_to_autoregression": [
         "np.allclose(curves['ARMA(2, 1)'], wanted)",

@@ -22,7 +22,7 @@ torch.set_default_dtype(torch.float64)
 # ---------------
 # The motion comes from Euler's equations for a free rigid body, so none of the priors is the true model.
 
-group, times, inertia = gplie.SO3(), 0.05 * torch.arange(800), np.array([1.0, 1.6, 2.2])
+group, times, inertia = gplie.SO3(), 0.05 * torch.arange(800), np.array([1.0, 1.15, 1.3])
 
 
 def euler_equations(_, spin):
@@ -30,13 +30,13 @@ def euler_equations(_, spin):
 
 
 middles = ((times[1:] + times[:-1]) / 2).numpy()
-spin = torch.tensor(solve_ivp(euler_equations, (0, 40), [0.8, 3.0, 0.8], t_eval=middles, rtol=1e-8).y.T)
+spin = torch.tensor(solve_ivp(euler_equations, (0, 40), [1.5, 3.0, 1.5], t_eval=middles, rtol=1e-8).y.T)
 truth = group.develop(spin * times.diff()[:, None])
 poses = group.retract(truth, 0.02 * torch.randn(len(times), group.dim))
 
 # %%
 # A Euclidean prior has to follow the curves at the top. A Lie prior on the velocity follows those at the bottom,
-# which repeat, and do not depend on where the body points.
+# which change more slowly for a body as nearly round as this one.
 
 figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(9, 4.5), layout="constrained")
 top.plot(times, truth)
@@ -58,8 +58,9 @@ plt.show()
 
 # %%
 # Between neighbouring poses, the Gaussian process on quaternions is about as accurate as the Lie prior
-# (``automatic``): both are near the floor that the noise of the held-out poses sets. The Lie prior's gain is in the
-# forecasts. Other motion can rank the priors otherwise, which is the reason to run this on yours.
+# (``automatic``): both are near the floor that the noise of the held-out poses sets. In forecasts the Lie prior has
+# the lowest error. So short a recording holds few of them, and a filled mark is one that cannot be told from the best.
+# This motion suits the Lie prior, and other motion can rank the priors otherwise: run the comparison on yours.
 #
 # With your own file
 # ------------------
