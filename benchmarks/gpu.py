@@ -29,7 +29,9 @@ def main():
         # A step ends by reading its loss, which waits for the device.
         with gplie.settings.schedule("scan"):
             scan = best_time(training_step(arguments.poses, (clips,), arguments.device), 3)
-        print(f"| {clips:,} × {arguments.poses:,} | {sweep:.3f} | {scan:.3f} | {sweep / scan:.2f} |", flush=True)
+        print(
+            f"| {clips:,} × {arguments.poses:,} | {sweep:.3f} | {scan:.3f} | {sweep / scan:.2f} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -58,7 +58,10 @@ def streaming(past):
                 newest = model.predict(times[k]).mean
             seconds.append(1e3 * (time.perf_counter() - start))
         task = "update and read the newest pose" if reads else "update"
-        print(f"{task}, after {past:,}: mean {np.mean(seconds):.2f} ms, 99th percentile {np.percentile(seconds, 99):.2f} ms")
+        print(
+            f"{task}, after {past:,}: mean {np.mean(seconds):.2f} ms, "
+            f"99th percentile {np.percentile(seconds, 99):.2f} ms"
+        )
     full = build(gplie.SE3(), times, poses).predict(times[-1])
     off = (gplie.SE3().difference(full.mean, newest) / full.stddev).abs().max()
     print(f"  the newest pose is {off:.1g} standard deviations from the full smoother's")
@@ -66,12 +69,22 @@ def streaming(past):
 
 def main():
     print("| clips × poses | threads | loss and gradients (s) | peak memory (GiB) |\n|---|---|---|---|")
-    cases = [(100_000, (), 2), (1_000_000, (), 2), (100_000, (), 1), (100, (1000,), 1), (100, (1000,), 2), (1000, (1000,), 2)]
+    cases = [
+        (100_000, (), 2),
+        (1_000_000, (), 2),
+        (100_000, (), 1),
+        (100, (1000,), 1),
+        (100, (1000,), 2),
+        (1000, (1000,), 2),
+    ]
     for length, clips, threads in cases:
         # A process for each, so that each has its own peak.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             seconds, peak = pool.submit(measure, length, clips, threads).result()
-        print(f"| {clips[0] if clips else 1:,} × {length:,} | {threads} | {seconds:.3f} | {peak:.2f} |", flush=True)
+        print(
+            f"| {clips[0] if clips else 1:,} × {length:,} | {threads} | {seconds:.3f} | {peak:.2f} |",
+            flush=True,
+        )
     for past in (100, 100_000):
         streaming(past)
 

@@ -35,7 +35,9 @@ class Tuning(torch.nn.Module):
 
     def __init__(self, angles, counts):
         super().__init__()
-        self.weights = torch.nn.Parameter(torch.zeros(2 * HARMONICS + 1, counts.shape[-1], dtype=torch.float64))
+        self.weights = torch.nn.Parameter(
+            torch.zeros(2 * HARMONICS + 1, counts.shape[-1], dtype=torch.float64)
+        )
         features, counts = self.features(angles.reshape(-1, 1)), counts.flatten(0, -2)
         self.weights.data[0] = (counts.mean(0) / (BIN * BINS_MERGED)).log()
         # Newton's method for Poisson regression, with a standard normal prior on the weights.
@@ -60,7 +62,9 @@ def decoder(times, counts, tuning, kernel):
     grid = torch.linspace(-math.pi, math.pi, 73, dtype=torch.float64)[:-1, None]
     with torch.no_grad():
         rates = tuning(grid) * BIN * BINS_MERGED
-        scores = gaussian_filter1d(counts.numpy(), 2.5, axis=-2) @ rates.log().T.numpy() - rates.sum(-1).numpy()
+        scores = (
+            gaussian_filter1d(counts.numpy(), 2.5, axis=-2) @ rates.log().T.numpy() - rates.sum(-1).numpy()
+        )
     likelihood = PoissonLikelihood(CIRCLE, tuning.requires_grad_(False), BIN * BINS_MERGED)
     return gplie.models.LieGP(times, counts, likelihood, kernel, initial_path=grid[scores.argmax(-1)])
 
@@ -88,7 +92,9 @@ def head_direction(folder, halves=False):
 
     votes = run["counts"] @ np.exp(1j * run["pref_hd"])
     vectors = {width: np.angle(uniform_filter1d(votes, width)) for width in (10, 20, 30, 50, 80)}
-    errors = {w: degrees_off(clips(v[:, None]).flatten(1, 2)[~fitted], truth).median() for w, v in vectors.items()}
+    errors = {
+        w: degrees_off(clips(v[:, None]).flatten(1, 2)[~fitted], truth).median() for w, v in vectors.items()
+    }
     width = min(errors, key=errors.get)
     print(f"population vector, sliding {width * BIN:.1f} s: median error {errors[width]:.1f}°")
 
@@ -97,7 +103,9 @@ def head_direction(folder, halves=False):
         off, spread = degrees_off(align(posterior.mean), truth), posterior.stddev.rad2deg()
         # The spikes tell the cells' own heading. The tracker's differs from it, as the fitted part shows.
         known = decoder(times[fitted], counts[fitted], tuning, kernel).predict(times[fitted])
-        excess = (degrees_off(align(known.mean), angles[fitted]) / 1.645).square() - known.stddev.rad2deg().square()
+        excess = (
+            degrees_off(align(known.mean), angles[fitted]) / 1.645
+        ).square() - known.stddev.rad2deg().square()
         mismatch = excess.quantile(0.9).clamp(min=0)
         inside = [100 * (off < 1.645 * (spread**2 + extra).sqrt()).double().mean() for extra in (0, mismatch)]
         print(
@@ -130,7 +138,10 @@ def head_direction(folder, halves=False):
 
 def gyroscope(folder):
     table = pd.read_csv(folder / "broad/07_optical.csv")
-    times, truth = torch.tensor(table["t"].to_numpy()), torch.tensor(table[["qx", "qy", "qz", "qw"]].to_numpy())
+    times, truth = (
+        torch.tensor(table["t"].to_numpy()),
+        torch.tensor(table[["qx", "qy", "qz", "qw"]].to_numpy()),
+    )
     rates = torch.tensor(table[["gyr_x", "gyr_y", "gyr_z"]].to_numpy())
     is_given = torch.arange(len(times)) % round(0.5 / times.diff().median().item()) == 0
     is_scored = ~is_given & (times < times[is_given][-1])
@@ -147,7 +158,11 @@ def gyroscope(folder):
 
 
 if __name__ == "__main__":
-    tasks = {"minutes": head_direction, "halves": lambda folder: head_direction(folder, True), "gyroscope": gyroscope}
+    tasks = {
+        "minutes": head_direction,
+        "halves": lambda folder: head_direction(folder, True),
+        "gyroscope": gyroscope,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tasks)
     chosen = parser.parse_args().only

@@ -9,6 +9,7 @@ from torch.autograd.functional import jacobian
 from torch.testing import assert_close
 
 import gplie
+from gplie.plotting.coordinates import Chart
 from gplie.distributions import WrappedNormal
 
 from .paths import assert_gradients_match, lie_gp, nees, observe, simulate, travelling
@@ -120,3 +121,16 @@ def test_the_evidence_has_the_right_gradients():
     times = 0.1 * torch.arange(40)
     truth, _ = simulate(G, travelling(variance=0.2), times)
     assert_gradients_match(lie_gp(G, times, observe(G, truth, 0.01), travelling(0.5, 2.0, 0.5), 2e-4), 5e-3)
+
+
+def test_the_scale_is_named_and_checked():
+    group, times = gplie.Sim3(), torch.arange(6.0)
+    poses = group.exp(0.1 * torch.randn(6, 7))
+    frame = lie_gp(group, times, poses).predict(times).to_dataframe()
+    assert list(frame.columns[:8]) == ["x", "y", "z", "qx", "qy", "qz", "qw", "scale"]
+    chart = Chart(group, poses.numpy())
+    assert chart.labels[3:] == ["yaw (°)", "pitch (°)", "roll (°)", "log_scale"]
+    assert chart.path[:, 6] == pytest.approx(poses[:, 7].log().numpy())
+    poses[2, 7] = -1.0
+    with pytest.raises(ValueError, match="Row 2 has a scale"):
+        lie_gp(group, times, poses)

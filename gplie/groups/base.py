@@ -77,6 +77,11 @@ class Group(ABC):
         return ()
 
     @property
+    def scales(self) -> tuple[int, ...]:
+        """Where in an element each positive scale is. It comes last in its factor, as its logarithm does."""
+        return ()
+
+    @property
     def factors(self) -> tuple[Group, ...]:
         """The groups that this one is the direct product of."""
         return (self,)

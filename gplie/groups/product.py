@@ -57,8 +57,11 @@ class Product(Group):
 
     @property
     def quaternions(self) -> tuple[int, ...]:
-        parts = zip(self.groups, self._slices("width"), strict=True)
-        return tuple(part.start + start for group, part in parts for start in group.quaternions)
+        return self._places("quaternions")
+
+    @property
+    def scales(self) -> tuple[int, ...]:
+        return self._places("scales")
 
     @property
     def factors(self) -> tuple[Group, ...]:
@@ -111,6 +114,10 @@ class Product(Group):
     def align_signs(self, path: Tensor) -> Tensor:
         parts = zip(self.groups, self._slices("width"), strict=True)
         return torch.cat([group.align_signs(path[..., part]) for group, part in parts], -1)
+
+    def _places(self, name: str) -> tuple[int, ...]:
+        parts = zip(self.groups, self._slices("width"), strict=True)
+        return tuple(part.start + place for group, part in parts for place in getattr(group, name))
 
     def _slices(self, size: str) -> list[slice]:
         ends = accumulate((getattr(group, size) for group in self.groups), initial=0)

@@ -123,6 +123,7 @@ class Sim3(Group):
     matrix_size = 4
     angular = (False, False, False, True, True, True, False)
     quaternions = (3,)
+    scales = (7,)
     winding_power = 4
 
     def exp_formula(self, v: Vector) -> Vector:

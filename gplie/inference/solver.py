@@ -19,6 +19,8 @@ from .prior import Prior, turn
 # Knots are laid again when the prior's reach over the longest step has changed by this factor.
 _OUTGROWN = 2.0
 _NEGLIGIBLE_TURN = 0.05
+# A path is not started from again if its evidence was this much, for each reading, below the best.
+_SETBACK = 0.02
 
 T = TypeVar("T")
 
@@ -32,6 +34,7 @@ class Solver:
         self.data, self.splits, self.hold_knots = data, splits, hold_knots
         self.reference: Reference | None = None
         self._reach: Tensor | None = None
+        self._best: Tensor | None = None
 
     def solve(self, prior: Prior, sensors: Sequence[Sensor]) -> Linearisation:
         def search(start: Reference) -> tuple[Linearisation, Reference]:
@@ -42,8 +45,18 @@ class Solver:
         return result
 
     def log_evidence(self, prior: Prior, sensors: Sequence[Sensor]) -> Tensor:
-        result, self.reference = self._from_best_start(prior, sensors, partial(log_evidence, prior, sensors))
-        return result
+        evidence, found = self._from_best_start(prior, sensors, partial(log_evidence, prior, sensors))
+        best = evidence.detach()
+        if self._best is not None and self.reference is not None and found.knots is self.reference.knots:
+            # A line search's wild trial can wind the path wrongly, and the next trial must not start from that.
+            is_sound = (best > self._best - _SETBACK * (1 + self.data.count))[:, None, None]
+            paths = (
+                torch.where(is_sound, new, old)
+                for new, old in zip(found[1:], self.reference[1:], strict=True)
+            )
+            found, best = Reference(found.knots, *paths), best.maximum(self._best)
+        self.reference, self._best = found, best
+        return evidence
 
     def _from_best_start(
         self, prior: Prior, sensors: Sequence[Sensor], search: Callable[[Reference], T]

@@ -135,19 +135,20 @@ def estimate_columns(group: Group, estimates: Mapping[str, Any]) -> dict[str, np
 
 
 def element_names(group: Group) -> list[str]:
-    return _names(group, ROTATIONS["quaternion"])
+    return _names(group, ROTATIONS["quaternion"], "scale")
 
 
 def tangent_names(group: Group) -> list[str]:
-    return _names(group, ROTATIONS["axes"])
+    return _names(group, ROTATIONS["axes"], "log_scale")
 
 
-def _names(group: Group, rotation: tuple[str, ...]) -> list[str]:
+def _names(group: Group, rotation: tuple[str, ...], scale: str) -> list[str]:
     names: list[str] = []
     for factor in group.factors:
-        linear = factor.angular.count(False)
+        linear = factor.angular.count(False) - len(factor.scales)
         names += POSITION[:linear] if linear <= 3 else ["x"] * linear
         names += rotation if factor.quaternions else ["yaw"] * factor.angular.count(True)
+        names += [scale] * len(factor.scales)
     # Names that repeat are numbered.
     total, seen = Counter(names), Counter[str]()
     for k, name in enumerate(names):

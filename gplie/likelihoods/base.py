@@ -116,6 +116,8 @@ def _residual_formula(group: Group) -> Formula:
 
 def clean_poses(group: Group, poses: Tensor) -> Tensor:
     """Poses with their quaternions normalised. One that is zero or far from unit length is refused."""
+    for place in group.scales:
+        refuse_rows(poses[..., place] <= 0, f"has a scale, in column {place}, that is not positive")
     for start in group.quaternions:
         length = poses.detach()[..., start : start + 4].norm(dim=-1)
         refuse_rows(length == 0, "has a zero quaternion. Mark a missing pose with NaN")

@@ -40,20 +40,24 @@ class Chart:
     """
 
     def __init__(self, group: Group, path: np.ndarray) -> None:
-        self._parts: list[tuple[slice, Encoding]] = []
+        self._parts: list[tuple[slice, Encoding | None]] = []
         self.labels: list[str] = []
         names, start = iter(tangent_names(group)), 0
         for factor in group.factors:
-            part, linear = slice(start, start + factor.width), factor.angular.count(False)
-            labels = [next(names) for _ in range(factor.dim)]
-            rotation = "heading" if linear < factor.dim else ""
+            scales = len(factor.scales)
+            part, linear = slice(start, start + factor.width - scales), factor.angular.count(False) - scales
+            labels = [next(names) for _ in range(factor.dim - scales)]
+            rotation = "heading" if any(factor.angular) else ""
             if factor.quaternions:
                 rotation = _best_sequence(path[:, part][:, linear:])
                 turns = [f"turn {k + 1}, about {axis}" for k, axis in enumerate(rotation.lower())]
                 labels[linear:] = ["yaw", "pitch", "roll"] if rotation == "ZYX" else turns
             self._parts.append((part, Encoding(linear, rotation, degrees=True)))
             self.labels += labels[:linear] + [f"{label} (°)" for label in labels[linear:]]
-            start = part.stop
+            start += factor.width
+            if scales:
+                self._parts.append((slice(part.stop, start), None))
+                self.labels += [next(names) for _ in range(scales)]
         self.path = self(path)
         angular = list(group.angular)
         self.path[:, angular] = np.unwrap(self.path[:, angular], period=360, axis=0)
@@ -62,6 +66,9 @@ class Chart:
         """Coordinates (N, dim), on the branch nearest to the coordinates `like`."""
         columns: list[np.ndarray] = []
         for part, encoding in self._parts:
+            if encoding is None:
+                columns.append(np.log(poses[:, part]))
+                continue
             start, size = sum(column.shape[1] for column in columns), encoding.group.dim
             columns.append(
                 encoding.encode(poses[:, part], None if like is None else like[:, start : start + size])
