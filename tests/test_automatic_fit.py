@@ -3,6 +3,8 @@
 import json
 import math
 from copy import deepcopy
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,6 +114,15 @@ def test_wild_poses_are_found_and_cost_little(options):
         assert error(again, times, robust.predict(times).mean) < 1e-4
 
 
+@pytest.mark.parametrize("seed", [14, 27, 37, 41])
+def test_simulations_that_once_went_wrong(seed, monkeypatch):
+    """Among them a fine sensor beside a gap, where a smooth prior is too sure of itself."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    result = import_module("accuracy").simulation(seed)
+    assert result["least noise found over true"] > 0.3 and result["error over noise"] < 1.2
+    assert result["outliers"] == 0
+
+
 def test_a_given_likelihood_is_kept():
     times, poses, truth = recording(SO3, count=200)
     poses[[40, 120]] = SO3.normalize(torch.randn(2, 4))
@@ -149,7 +160,7 @@ def test_a_ragged_batch_with_a_body_at_rest_in_float32(share):
     clips = [
         recording(SO3, count=count, noise=noise) for count, noise in ((250, 0.02), (40, 0.02), (120, 0.005))
     ]
-    clips[0][1][77] = SO3.exp(torch.tensor([2.0, 1, 0])) if not share else clips[0][1][77]
+    clips[0][1][77] = SO3.retract(clips[0][1][77], torch.tensor([2.0, 1, 0]))
     clips += [] if share else [(clips[1][0], *(SO3.exp(torch.ones(40, 3)),) * 2)]
     times, poses = gplie.pad([clip[0] for clip in clips], [clip[1].float() for clip in clips])
     model = gplie.fit(times, poses, SO3, share=share)

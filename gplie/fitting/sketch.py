@@ -99,7 +99,8 @@ class Sketch:
         dim = self.axes[-1]
         if self.problems[-1:] != (dim,) or dim == 1 or not self.weak_prior.precision.all():
             return
-        like, alone = (like_axes(self.model.group, self.point) > 0).double(), torch.eye(dim).to(self.point)
+        like = (like_axes(self.model.group, self.point) > 0).double()
+        alone = torch.eye(dim, dtype=like.dtype, device=like.device)
         # A long series needs no help with its noise, which it sees here in the prior's frame and not the body's.
         is_long = self.count.max() > _ENOUGH_FOR_THE_NOISE
         like = torch.stack(
@@ -199,7 +200,7 @@ class Sketch:
     def _settle(self, best: Minimum) -> None:
         """Keeps a minimum, with the data's information (problems, P, P) there from differences of gradients."""
         self.point, self.loss = best.point, best.loss
-        nudges = _NUDGE * torch.eye(best.point.shape[1]).to(best.point)
+        nudges = _NUDGE * torch.eye(best.point.shape[1], dtype=best.point.dtype, device=best.point.device)
         gradient = self._objective(best.point)[1]
         hessian = torch.stack([self._objective(best.point + nudge)[1] - gradient for nudge in nudges], 1)
         values, vectors = torch.linalg.eigh(((hessian + hessian.mT) / (2 * _NUDGE)).nan_to_num(0.0, 0.0, 0.0))
