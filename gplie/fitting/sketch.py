@@ -162,7 +162,7 @@ class Sketch:
         centres, lowers, is_moving = coordinates.split(prior.centre), coordinates.split(prior.lower), []
         for place, each in enumerate(coordinates.parameters):
             is_moving.append(unrolled.is_moving.reshape(self.axes).sum_to_size(axes_shape(each)) > 0)
-            least = unrolled.noise_floor if each is self._noise else None
+            least = unrolled.least_noise if each is self._noise else None
             if each is self._noise and is_logarithmic(each):
                 centres[place] = centres[place] + _NOISE_LEAN
             if is_duration(each):

@@ -14,13 +14,17 @@ from ..chain import Chain, DenseSteps, Sites
 from ..inference import Observations, Prior, doubtful_gaps
 from ..inference.indexing import before, positions
 from ..inference.observations import like_axes
-from ..likelihoods.screening import off_cubic, typical_square
+from ..likelihoods.screening import median_variance, off_polynomial, typical_square
 
 _LONGEST_STRETCH = 500
 _FLAT = 1e10
 # Noise is never taken to be below this part of a typical move, or the rounding of the coordinates.
 _FINEST_NOISE = 1e-7
 _ROUNDING = 1e-14
+# Differences over this many points leave little of a smooth motion.
+_HIGH_ORDER = 11
+_FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 4000
+_LEAST_SHARE_OF_NOISE = 0.15
 
 
 class Unrolled:
@@ -57,13 +61,26 @@ class Unrolled:
     @cached_property
     def noise_estimate(self) -> Tensor:
         """A variance (B, dim), from how far the values lie off the cubics through their neighbours."""
-        squares = off_cubic(self.data.knots.times, self.path)
+        squares = off_polynomial(self.data.knots.times, self.path)
         own = typical_square(squares)
         own = torch.where(own > 0, own, self.move(1)[0] / 100)
         # A few cubics can fit well by chance, so a short series leans on its like axes.
         count = squares.isfinite().sum(1)
         pooled = own @ like_axes(self.data.group, own) * self.is_moving
-        return torch.where(count < 20, torch.maximum(own, pooled), own) + self.noise_floor
+        own = torch.where(count < _FEWEST_WINDOWS, torch.maximum(own, pooled), own)
+        return torch.where(self._roughness > 0, torch.minimum(own, self._roughness), own) + self.noise_floor
+
+    @cached_property
+    def least_noise(self) -> Tensor:
+        """A bound (B, dim) on the variance. A kernel that is too rough would explain all noise as motion."""
+        return _LEAST_SHARE_OF_NOISE * torch.minimum(self._roughness, self.noise_estimate) + self.noise_floor
+
+    @cached_property
+    def _roughness(self) -> Tensor:
+        """The variance (B, dim) of white noise with the path's high-order differences. Zero for a short one."""
+        times = self.data.knots.times
+        squares = off_polynomial(times, self.path, _HIGH_ORDER, times.shape[1] // _ENOUGH_WINDOWS + 1)
+        return median_variance(squares) * (squares.isfinite().sum(1) >= _FEWEST_WINDOWS)
 
     def move(self, lag: int) -> tuple[Tensor, Tensor]:
         """The mean square (B, dim) of the move over about this many rows, and the time (B, 1) that it takes."""

@@ -16,24 +16,28 @@ _FALSE_ALARMS = 1e-5
 _MOST_ROUNDS = 10
 
 
-def off_cubic(times: Tensor, path: Tensor) -> Tensor:
-    """The squared miss (B, N − 4, dim) of a cubic through each five values, which is 1 for unit white noise.
+def off_polynomial(times: Tensor, path: Tensor, points: int = _CUBIC, stride: int = 1) -> Tensor:
+    """For windows (B, W, dim) of the path, the squared miss of a polynomial with one term fewer than points.
 
-    It is NaN where a value is NaN or a time is repeated.
+    For white noise its mean is the variance. It is NaN where a value is NaN or a time is repeated.
     """
-    if times.shape[1] < _CUBIC:
+    if times.shape[1] < points:
         return path[:, :1] * torch.nan
-    window = times.unfold(1, _CUBIC, 1)
+    window = times.unfold(1, points, stride)
     apart = window.unsqueeze(-1) - window.unsqueeze(-2)
     apart.diagonal(dim1=-2, dim2=-1).fill_(1.0)
     weights = (1 / apart.prod(-1)).unsqueeze(-2)
-    return (weights * path.unfold(1, _CUBIC, 1)).sum(-1).square() / weights.square().sum(-1)
+    return (weights * path.unfold(1, points, stride)).sum(-1).square() / weights.square().sum(-1)
+
+
+def median_variance(squares: Tensor) -> Tensor:
+    """The variance (B, dim) behind squared normals (B, N, dim), even if a few are wild."""
+    return (squares.nanmedian(1).values / chdtri(1, 0.5)).nan_to_num(0.0)
 
 
 def typical_square(squares: Tensor) -> Tensor:
-    """The variance (B, dim) behind squared normals (B, N, dim), even if a few are wild or most are zero."""
-    robust = squares.nanmedian(1).values / chdtri(1, 0.5)
-    return robust.maximum(squares.nanmean(1) / 100).nan_to_num(0.0)
+    """As `median_variance`, but not zero when only most of them are."""
+    return median_variance(squares).maximum(squares.nanmean(1).nan_to_num(0.0) / 100)
 
 
 def against_neighbours(distances: Tensor, dim: int) -> Tensor:
@@ -66,7 +70,7 @@ def screen(group: Group, times: Tensor, poses: Tensor, is_valid: Tensor) -> Tens
         spans = stamps[:, _CUBIC - 1 :] - stamps[:, : 1 - _CUBIC]
         # Honest motion strays further from a cubic that spans a gap.
         stretch = (spans / spans.nanmedian(1, keepdim=True).values).clamp(min=1.0)
-        squares = off_cubic(stamps, path) / stretch.square().unsqueeze(-1)
+        squares = off_polynomial(stamps, path) / stretch.square().unsqueeze(-1)
         scale = typical_square(squares).unsqueeze(1)
         misses = against_neighbours((squares / scale.masked_fill(scale == 0, 1.0)).sum(-1), group.dim)
         # A wild pose spoils all five cubics that pass through it, and its neighbours fewer.
