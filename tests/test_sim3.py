@@ -9,8 +9,8 @@ from torch.autograd.functional import jacobian
 from torch.testing import assert_close
 
 import gplie
-from gplie.plotting.coordinates import Chart
 from gplie.distributions import WrappedNormal
+from gplie.plotting.coordinates import Chart
 
 from .paths import assert_gradients_match, lie_gp, nees, observe, simulate, travelling
 from .test_groups import AXIS, TOLERANCE, close, every_dtype
