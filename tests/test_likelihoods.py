@@ -239,3 +239,13 @@ def test_bad_arguments_are_named():
         ).predict(times)
     with pytest.raises(ValueError, match="needs a kernel whose paths have one"):
         gplie.models.LieGP(times, angles, lk.GyroscopeLikelihood(CIRCLE), BrownianKernel()).predict(times)
+
+
+def test_training_from_default_values_finds_a_gyroscopes_bias():
+    times = torch.arange(2000) * 0.005
+    truth, rates = simulate(SO3, travelling(2.5, 0.4, 16.0), times)
+    model = lie_gp(SO3, times[::100], observe(SO3, truth[::100], 0.005), travelling(2.5, 0.7, 0.7), 1e-2)
+    gyroscope = lk.GyroscopeLikelihood(SO3)
+    model.add_sensor(times, rates + 0.05 + 0.03 * torch.randn_like(rates), gyroscope)
+    assert SO3.difference(gplie.fitting.train(model).predict(times).mean, truth).abs().max() < 0.02
+    assert_close(gyroscope.bias.data, torch.full((3,), 0.05), atol=0.005, rtol=0)

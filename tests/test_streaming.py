@@ -62,3 +62,16 @@ def test_late_poses_bad_poses_and_new_hyperparameters():
     assert_agree(live, lie_gp(SE3, times, poses), times[85:])
     live.likelihood.noise = 1e-2
     assert_agree(live, lie_gp(SE3, times, poses, noise=1e-2), times[85:])
+
+
+def test_a_fit_with_outliers_carries_on():
+    times = torch.arange(260) * 0.05
+    truth = simulate(gplie.SO3(), travelling(1.5), times)[0]
+    poses = observe(gplie.SO3(), truth, 0.01)
+    poses[[40, 120, 230]] = observe(gplie.SO3(), truth[[40, 120, 230]], 1.0)
+    live = gplie.fit(times[:200], poses[:200], gplie.SO3(), kernel=travelling(1.5))
+    assert live.summary().outliers == [40, 120]
+    for k in range(200, 260):
+        live.update(times[k], poses[k])
+    for asked in (slice(229, None), slice(None)):
+        assert gplie.SO3().difference(live.predict(times[asked]).mean, truth[asked]).abs().max() < 0.05

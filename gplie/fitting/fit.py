@@ -13,7 +13,7 @@ from ..groups import Group
 from ..likelihoods import KnownCovarianceLikelihood, LieLikelihood, WrappedGaussianLikelihood
 from ..models import LieGP
 from ..models.clock import Clock
-from ..models.series import Series, as_tensor
+from ..models.series import Series, as_observations
 from .priors import for_batch, pilot_kernel
 from .rows import without_copies
 from .stages import Stages
@@ -49,7 +49,6 @@ def fit(
         progress: False hides the progress bar, which shows on standard error when the work is long.
         options: passed to `LieGP`.
     """
-    poses = as_tensor(poses, "poses")
     if covariance is not None:
         if likelihood is not None:
             raise ValueError("Give covariance= or likelihood=, not both.")
@@ -57,12 +56,20 @@ def fit(
     probe = likelihood or WrappedGaussianLikelihood(group)
     if probe.group != group:
         raise ValueError(f"The likelihood is on {probe.group}, and the poses are on {group}.")
+    poses = as_observations(poses, probe)
     series = Series.read(times, poses.detach(), probe, Clock.starting_at(times, time_unit))
     values = without_copies(series)
     batch = torch.Size() if share else series.times.shape[:-1]
     axes = torch.Size([*batch, group.dim])
 
-    bar = tqdm(desc="Fitting", unit=" steps", delay=_QUIET_SECONDS, disable=progress is False, leave=False)
+    bar = tqdm(
+        desc="Fitting",
+        unit=" steps",
+        delay=_QUIET_SECONDS,
+        mininterval=0.5,
+        disable=progress is False,
+        leave=False,
+    )
     with bar, torch.inference_mode(False), torch.enable_grad():
         values = values.clone()
         models = [

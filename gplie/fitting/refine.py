@@ -11,8 +11,8 @@ from ..inference import ConvergenceError, Solver, lay_out
 from ..mlls.lie import log_prior
 from ..models import LieGP
 from ..models.hyperparameters import series_shape
-from .bfgs import Minimum, minimise
-from .coordinates import Coordinates
+from .bfgs import Minimum, Objective, minimise
+from .coordinates import Coordinates, is_logarithmic
 from .hyperprior import Hyperprior
 from .sketch import Sketch, Tick
 from .starts import learned
@@ -25,6 +25,7 @@ _MOST_EVALUATIONS = 300
 # in entries of the filter's covariances.
 _AFTER_A_SKETCH, _WORK = (3, 25), 3e7
 _CAUTIOUS = 10.0
+_NUDGE = 1e-3
 
 
 def train(model: LieGP) -> LieGP:
@@ -87,6 +88,8 @@ def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
         coordinates.write(result.point)
         return result
 
+    if sketch is None:
+        curvature = _probe_plain_values(coordinates, objective, curvature)
     best = descend(curvature)
     assert model.solver is not None and model.solver.reference is not None
     with torch.no_grad():
@@ -96,6 +99,21 @@ def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
         # A split changes what the evidence is of, so only fits with the same splits can be compared.
         is_kept = (again.loss > best.loss) & (used.is_split.sum() == fresh.is_split.sum())
         coordinates.write(torch.where(is_kept[:, None], best.point, again.point))
+
+
+def _probe_plain_values(coordinates: Coordinates, objective: Objective, curvature: Tensor) -> Tensor:
+    """Measures the curvature of values such as a bias. They have units, so no guess suits them all."""
+    is_plain = coordinates.join(
+        [torch.full_like(p.raw, not is_logarithmic(p)) for p in coordinates.parameters]
+    )
+    if not is_plain.any():
+        return curvature
+    point, everyone = coordinates.read(), torch.ones_like(curvature[:, 0, 0], dtype=torch.bool)
+    gradient = objective(point, everyone)[1]
+    bend = (objective(point + _NUDGE * is_plain, everyone)[1] - gradient).abs() / _NUDGE
+    coordinates.write(point)
+    guess = curvature.diagonal(dim1=1, dim2=2)
+    return torch.diag_embed(torch.where(is_plain > 0, guess.minimum(1 / bend), guess))
 
 
 def _carry_over(

@@ -14,6 +14,9 @@ from ..groups import Group
 from ..likelihoods import LieLikelihood, PoseLikelihood
 from .indexing import before, nearest_marked, positions, take
 
+# Moves below this part of the coordinates are their rounding.
+_ROUNDING = 1e-15
+
 
 class Sensor(NamedTuple):
     """A likelihood with its readings (B, N, width) and its site's arguments, each (B, N or 1, rows, columns)."""
@@ -138,7 +141,7 @@ class Observations:
             is_anchor.sum(1, keepdim=True) - 1
         ).clamp(min=1)
         pooled = squares @ like_axes(self.group, squares)
-        return torch.where(pooled > 0, pooled, 1.0)
+        return torch.where(pooled > (_ROUNDING * self.guess.abs().amax((1, 2))[:, None]) ** 2, pooled, 1.0)
 
 
 def like_axes(group: Group, like: Tensor) -> Tensor:

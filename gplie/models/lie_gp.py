@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -114,10 +115,15 @@ class LieGP(gpytorch.models.GP):
         self.set_train_data(times, poses, initial_path)
 
     def set_train_data(self, times: Any, poses: Any, initial_path: Any = None) -> None:
-        """Replaces the first sensor's observations, and keeps the hyperparameters."""
+        """Replaces the first sensor's observations, and keeps the hyperparameters.
+
+        The intensity and the fit's report belong to the old times, and are dropped if those change.
+        """
         series = Series(*(part.detach() for part in self._read(times, poses, self.likelihood)))
         recording = self.recording.with_first(series, self.group, initial_path)
         self._batch_shape(recording, self.covar_module.state_space(), self._site_arguments())
+        if self._recording.series and not _same_bits([series.times], [self._recording.series[0].times]):
+            self.intensity, self.fit_report = None, {}
         self._recording = recording
         self._clear_cache()
 
@@ -296,10 +302,8 @@ class LieGP(gpytorch.models.GP):
 
     def _open_stream(self) -> Stream:
         sensors = self.assemble()[1]
-        is_plain = len(sensors) == 1 and self.recording.initial_path is None
-        if not (
-            is_plain and isinstance(self.likelihood, PoseLikelihood) and sensors[0].arguments[0].shape[1] == 1
-        ):
+        is_plain = len(sensors) == 1 and isinstance(self.likelihood, PoseLikelihood)
+        if not is_plain or sensors[0].arguments[0].shape[1] > 1:
             raise ValueError("update needs a model with one sensor, of poses that all have the same noise.")
         return Stream(self._solve()[0], sensors[0])
 
@@ -354,7 +358,7 @@ def _require_likelihood(likelihood: Any) -> LieLikelihood:
     return likelihood
 
 
-def _same_bits(given: tuple[Any, ...], known: tuple[Any, ...]) -> bool:
+def _same_bits(given: Sequence[Any], known: Sequence[Any]) -> bool:
     """Whether all are tensors that need no gradient, each equal to its counterpart, NaN included."""
 
     def bits(tensor: Tensor) -> Tensor:

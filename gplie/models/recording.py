@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,15 @@ class Recording:
         return Recording(self.clock, (series, *self.series[1:]), initial_path)
 
     def extended(self, rows: Sequence[Series]) -> Recording:
-        """With more rows for the first sensor."""
+        """With more poses for the first sensor, each its own first guess."""
         batch = torch.broadcast_shapes(*{series.times.shape[:-1] for series in (self.series[0], *rows)})
         parts = [series.flat(batch) for series in (self.series[0], *rows)]
         times, values = (torch.cat(field, 1) for field in zip(*parts, strict=True))
         first = Series(times.view(*batch, -1), values.view(*batch, *values.shape[1:]))
-        return replace(self, series=(first, *self.series[1:]))
+        guess = self.initial_path
+        if guess is not None:
+            guess = torch.cat([guess.expand(*batch, -1, -1), first.values[..., guess.shape[-2] :, :]], -2)
+        return Recording(self.clock, (first, *self.series[1:]), guess)
 
     def to(self, device: torch.device) -> Recording:
         series = tuple(Series(*(tensor.to(device) for tensor in part)) for part in self.series)
