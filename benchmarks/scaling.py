@@ -46,10 +46,12 @@ def measure(length, clips, threads):
 
 
 def streaming(past):
-    times, poses = swaying_poses(gplie.SE3(), past + 1281)
+    times, poses = swaying_poses(gplie.SE3(), past + 1345)
     model = build(gplie.SE3(), times[:past], poses[:past])
-    model.update(times[past], poses[past])
-    for rows, reads in ((range(past + 1, past + 641), False), (range(past + 641, len(times)), True)):
+    for k in range(past, past + 65):
+        model.update(times[k], poses[k])
+    model.predict(times[past + 64])
+    for rows, reads in ((range(past + 65, past + 705), False), (range(past + 705, len(times)), True)):
         seconds = []
         for k in rows:
             start = time.perf_counter()

@@ -160,3 +160,16 @@ def test_cuda_equals_cpu(group, dtype):
     first = [[part[0] for part in result[0]] for result in (actual, expected)]
     assert_close((first[0], actual[1]), (first[1], expected[1]), atol=1e-4, rtol=1e-4, check_device=False)
     assert model.predict(queries()).rsample(torch.Size([2])).is_cuda
+
+
+def test_threads_change_nothing(monkeypatch):
+    monkeypatch.setattr(chunks, "_KNOTS_WORTH_A_THREAD", 1)
+    data, allowed, found = gplie.pad(*clips(SO3)), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append(results(lie_gp(SO3, *data), queries()))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(allowed)
+    assert_close(*found)

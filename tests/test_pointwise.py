@@ -4,6 +4,7 @@ import torch
 from torch.testing import assert_close
 
 from gplie.compiled.algebra import where
+from gplie.compiled.memory import allocate
 from gplie.compiled.pointwise import evaluate
 
 
@@ -39,3 +40,14 @@ def test_results_can_be_changed_in_place():
     a, b = arguments()
     (expected,) = torch.autograd.grad(evaluate(formula, a, b)[0].sum(), a)
     assert_close(torch.autograd.grad(evaluate(formula, a, b)[0].mul_(2).sum(), a)[0], 2 * expected)
+
+
+def test_memory_is_reused_only_once_nothing_holds_it():
+    first = allocate(2**19, 2)
+    address, view = first.data_ptr(), first[5:].fill_(1.0)
+    del first
+    assert allocate(2**20).zero_().data_ptr() != address
+    assert view.sum() == view.numel()
+    del view
+    held = [allocate(2**20) for _ in range(12)]
+    assert address in [tensor.data_ptr() for tensor in held]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import symmetric, where
-from ..compiled.launch import allocate, launch
+from ..compiled.launch import launch
 from ..compiled.matrix import Matrix
+from ..compiled.memory import allocate
 from ..compiled.trace import Scalar, Variable, loop, when
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Start, Steps, accumulate

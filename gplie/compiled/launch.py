@@ -60,11 +60,6 @@ def can_compile(*tensors: Tensor) -> bool:
         return False
 
 
-def allocate(*shape: int) -> Tensor:
-    """Uninitialised float64 memory. NumPy asks for huge pages, which makes first touch much cheaper."""
-    return torch.from_numpy(np.empty(shape))
-
-
 def launch(
     program: Callable[..., None], batch: int, count: int, *arguments: Any, stepwise: bool = False
 ) -> None:
@@ -80,7 +75,7 @@ def launch(
     key = (program, _describe(arguments, tensors))
     if key not in _programs:
         with _compiling:
-            _programs[key] = _compile(_trace(program, arguments, len(tensors)))
+            _programs[key] = _programs.get(key) or _compile(_trace(program, arguments, len(tensors)))
     table = [0, batch, count]
     for tensor in tensors:
         (members, steps, _, _), strides = tensor.shape, tensor.stride()

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .launch import Buffer, allocate, can_compile, launch
+from .launch import Buffer, can_compile, launch
+from .memory import allocate
 from .trace import Scalar, loop
 
 

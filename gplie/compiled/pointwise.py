@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .algebra import broadcast_shapes
-from .launch import Buffer, allocate, can_compile, launch
+from .launch import Buffer, can_compile, launch
 from .matrix import Matrix
+from .memory import allocate
 from .reverse import pull_back
 from .trace import Scalar, builder, loop
 

@@ -18,8 +18,9 @@ from torch.nn.functional import pad
 from .. import settings
 from ..chain import recur
 from ..compiled.algebra import smaller
-from ..compiled.launch import allocate, can_compile, launch
+from ..compiled.launch import can_compile, launch
 from ..compiled.matrix import Matrix
+from ..compiled.memory import allocate
 from ..compiled.pointwise import read_row, write_row
 from ..compiled.trace import Scalar, loop
 from ..groups import Group

@@ -153,7 +153,7 @@ class LieGP(gpytorch.models.GP):
                 poses,
                 self.likelihood,
             )
-            stream = self._current_stream() or self._open_stream()
+            stream = self._stream or self._open_stream()
             if broadcast(model=self._batch, pose=row.times.shape[:-1]) != self._batch:
                 raise ValueError(
                     f"Expected a pose for each series of {tuple(self._batch)}, got {tuple(poses.shape)}."
@@ -301,6 +301,7 @@ class LieGP(gpytorch.models.GP):
         return self._stream
 
     def _open_stream(self) -> Stream:
+        self._current_stream()
         sensors = self.assemble()[1]
         is_plain = len(sensors) == 1 and isinstance(self.likelihood, PoseLikelihood)
         if not is_plain or sensors[0].arguments[0].shape[1] > 1:

@@ -73,13 +73,7 @@ class Series(NamedTuple):
         refuse_rows(values.isinf().any(-1), "has an infinite value. Mark a missing observation with NaN")
         is_present = ~values.isnan().any(-1)
         refuse_rows(is_present & ~seconds.isfinite(), "has a time that is not finite (NaN or infinite)")
-        if is_present.any():
-            known = seconds.detach()
-            span = known.masked_fill(~is_present, -torch.inf).amax(-1) - known.masked_fill(
-                ~is_present, torch.inf
-            ).amin(-1)
-            steps = (span / (is_present.sum(-1) - 1))[span > 0]
-            require_precision(times, clock.unit, float(steps.min()) if len(steps) else _ASSUMED_STEP)
+        require_precision(times, clock.unit, _finest_mean_step(seconds.detach(), is_present))
         return cls(seconds.clone(), likelihood.clean(values).clone())
 
     def matches(self, other: Series) -> bool:
@@ -93,3 +87,12 @@ class Series(NamedTuple):
         length, width = self.values.shape[-2:]
         times, values = self.times.expand(*batch, -1), self.values.expand(*batch, -1, -1)
         return Series(times.reshape(-1, length), values.reshape(-1, length, width))
+
+
+def _finest_mean_step(seconds: Tensor, is_present: Tensor) -> float:
+    if seconds.shape[-1] < 2:
+        return _ASSUMED_STEP
+    first, last = seconds.masked_fill(~is_present, torch.inf), seconds.masked_fill(~is_present, -torch.inf)
+    span = last.amax(-1) - first.amin(-1)
+    steps = (span / (is_present.sum(-1) - 1))[span > 0]
+    return float(steps.min()) if len(steps) else _ASSUMED_STEP

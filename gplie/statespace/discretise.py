@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..compiled.algebra import broadcast_shapes, eye, symmetric
-from ..compiled.launch import allocate, can_compile, launch
+from ..compiled.launch import can_compile, launch
 from ..compiled.matrix import Matrix
+from ..compiled.memory import allocate
 from ..compiled.trace import Scalar, loop
 from . import series
 

@@ -1,0 +1,40 @@
+"""Memory for compiled code to write to."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A training loop asks for the same arrays at every step, and the system's page faults on fresh ones cost
+# more than a scalar filter does. So a few are kept for reuse: at most 384 MiB.
+_RECYCLED_DOUBLES = range(2**19, 2**22 + 1)
+_spare: deque[np.ndarray] = deque(maxlen=12)
+
+
+def allocate(*shape: int) -> Tensor:
+    """Uninitialised float64 memory. NumPy asks for huge pages, which makes first touch much cheaper."""
+    size = math.prod(shape)
+    if size not in _RECYCLED_DOUBLES:
+        return torch.from_numpy(np.empty(shape))
+    memory = _take_spare(size)
+    lent = memory.reshape(shape)
+    # The tensor and all its views hold `lent`, so it dies only with the last of them.
+    weakref.finalize(lent, _spare.append, memory)
+    return torch.from_numpy(lent)
+
+
+def _take_spare(size: int) -> np.ndarray:
+    # Each step is atomic, so threads need no lock, which a finalizer could deadlock on.
+    with suppress(IndexError):
+        for _ in range(len(_spare)):
+            memory = _spare.popleft()
+            if len(memory) == size:
+                return memory
+            _spare.append(memory)
+    return np.empty(size)
