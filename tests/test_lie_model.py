@@ -236,3 +236,16 @@ def test_an_ordinary_training_loop_learns_the_noise():
         (-mll(model(times), poses)).backward()
         optimiser.step()
     assert_close(likelihood.noise.sqrt(), torch.full((6,), 0.03), rtol=0.25, atol=0)
+
+
+def test_a_fast_vehicle_can_swerve_in_a_gap():
+    group, times, speed = gplie.SE2(), torch.arange(60) * 0.1, torch.tensor([10.0, 0, 0])
+    kernel = travelling(0.5, 2.0, torch.tensor([1.0, 1e-4, 0.01]), (3,))
+    truth = simulate(group, kernel, times, (100,), speed)[0]
+    seen, deviation = (times < 2) | (times > 4), torch.tensor([0.01, 0.01, 0.001])
+    poses = observe(group, truth[:, seen], deviation)
+    posterior = lie_gp(group, times[seen], poses, kernel, deviation**2, mean_velocity=speed).predict(
+        times[~seen]
+    )
+    scores = nees(group.difference(posterior.mean, truth[:, ~seen]), posterior.covariance)
+    assert scores.mean() == pytest.approx(1, abs=0.2)

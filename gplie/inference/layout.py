@@ -14,13 +14,15 @@ from ..groups import Group
 from .indexing import after, apply, before, nearest_marked, positions, take
 from .linearise import Linearisation, Problem, Reference
 from .observations import Knots, Observations, Sensor
-from .prior import Prior, turn
+from .prior import Prior, angular_axes, factor_mask, turn
 
 # One Exp is exact only about a fixed axis. A step that turns by more than this is cut into finer ones.
 _LONGEST_TURN = 1.0
 _FINE_TURN = 0.5
 # A step this much longer than the typical one is a gap: the nearest rotation across it may be the wrong one.
 _GAP = 1.5
+_LONG_GAP = 2.5
+_MOST_SWERVES = 32
 _MOST_ADDED_KNOTS = 2_000_000
 
 
@@ -50,7 +52,8 @@ def lay_out(
     is_doubtful = doubtful_gaps(data) | (is_gap & (spread > _LONGEST_TURN))
     is_unknown = is_doubtful | (turn(group, prior.mean_velocity)[:, None] * steps > _LONGEST_TURN)
     is_unknown = is_unknown | (is_anchor & ~before(is_anchor))
-    if not (is_unknown | ~is_anchor | (torch.maximum(moves, spread) > _LONGEST_TURN)).any():
+    pieces = _pieces_for_swerving(prior, data)
+    if not (is_unknown | ~is_anchor | (torch.maximum(moves, spread) > _LONGEST_TURN) | (pieces > 1)).any():
         return Reference(knots, _continuous(prior, data.guess), at_rest)
 
     knots = knots._replace(is_split=(spread > math.pi) & (is_gap | (splits is Splits.LOST)))
@@ -75,13 +78,34 @@ def lay_out(
     increments, turns, velocities = survey(knots, guess, is_unknown)
     if not group.is_abelian:
         turns = torch.maximum(turns, spread.clamp(max=math.pi))
-    is_cut = (turns > _LONGEST_TURN) & (steps > 0) & ~knots.is_split
+    pieces = torch.where(turns > _LONGEST_TURN, (turns / _FINE_TURN).ceil(), 1.0).maximum(pieces)
+    is_cut = (pieces > 1) & (steps > 0) & ~knots.is_split
     if is_cut.any():
-        knots, source = _subdivide(knots, torch.where(is_cut, (turns / _FINE_TURN).ceil(), 1.0))
+        knots, source = _subdivide(knots, torch.where(is_cut, pieces, 1.0))
         guess, is_unknown = take(guess, source), take(is_unknown, source) & (knots.sensor >= 0)
         increments, _, velocities = survey(knots, guess, is_unknown)
     poses = _fill(group, knots.times, knots.sensor == data.guide, guess, increments)
     return Reference(knots, _continuous(prior, poses), velocities)
+
+
+def _pieces_for_swerving(prior: Prior, data: Observations) -> Tensor:
+    """Into how many pieces (B, K or 1) a step is cut so that a turn within it can move the body sideways.
+
+    One Exp leaves that out. For a fast vehicle in a gap it is most of the doubt, however small the turn.
+    """
+    group, steps = prior.group, data.knots.steps
+    room = steps / data.typical_step[:, None]
+    is_coupled = factor_mask(group, lambda factor: factor.decoupled != factor, "dim", steps)
+    if group.decoupled == group or not (room > _LONG_GAP).any():
+        return torch.ones_like(steps[:, :1])
+    is_angular = angular_axes(group, steps.device)
+    spread = (prior.discretise(steps)[1][..., 0, 0] * prior.level(data.knots.middles)).sqrt()
+    swerve = (data.moves * (is_coupled & ~is_angular)).norm(dim=-1) * (
+        spread * (is_coupled & is_angular)
+    ).amax(-1)
+    ratio = (swerve / spread.masked_fill(is_angular | ~is_coupled, math.inf).amin(-1)).nan_to_num(0.0)
+    pieces = (ratio / _FINE_TURN).ceil().minimum(room.round()).clamp(1, _MOST_SWERVES)
+    return torch.where((room > _LONG_GAP) & (ratio > _LONGEST_TURN), pieces, 1.0)
 
 
 def _continuous(prior: Prior, poses: Tensor) -> Tensor:

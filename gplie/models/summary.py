@@ -231,9 +231,9 @@ def _notes(model: Any, table: pd.DataFrame) -> Iterator[str]:
     if velocity.any() and not velocity.requires_grad:
         typical = velocity.reshape(-1, model.group.dim).median(0).values.tolist()
         listed = (
-            f"{name} {value:.3g}" for name, value in zip(tangent_names(model.group), typical, strict=True)
+            f"{name} {value:z.3g}" for name, value in zip(tangent_names(model.group), typical, strict=True)
         )
-        yield f"Mean velocity, in m/s and rad/s: {', '.join(listed)}"
+        yield f"Mean velocity, a second: {', '.join(listed)}"
     if model.intensity is not None:
         low, high = (math.exp(float(level) / 2) for level in model.intensity.log_levels.aminmax())
         yield f"The motion comes in bursts and rests, from {low:.2g} to {high:.2g} times the sizes above."
