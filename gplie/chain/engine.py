@@ -98,7 +98,7 @@ class Chain:
 
 def sample_deviations(smoothed: Smoothed, count: int) -> Tensor:
     """Joint draws of the states less their smoothed means, of shape (..., N, n, count)."""
-    root = noise_root(smoothed.residual, smoothed.covariance)
+    root = noise_root(smoothed.definite_residual)
     white = torch.randn(*root.shape[:-1], count, dtype=root.dtype, device=root.device)
     return recur(smoothed.gain, root @ white, reverse=True)
 

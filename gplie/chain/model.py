@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
+from ..compiled.roots import above_rounding
+
 
 class Sites(NamedTuple):
     """Observations z = H s + N(0, R). A step with a NaN in z is unobserved.
@@ -115,3 +117,8 @@ class Smoothed(NamedTuple):
     covariance: Any
     gain: Any
     residual: Any
+
+    @property
+    def definite_residual(self) -> Any:
+        """The residual for drawing samples, kept clear of the rounding that can turn a zero negative."""
+        return above_rounding(self.residual, self.covariance)

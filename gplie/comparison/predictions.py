@@ -79,6 +79,9 @@ def _pasts(model: LieGP, split: Split) -> LieGP:
     length = min(int(origins.max()) + 1, _POSES_IN_ALL_PASTS // len(origins))
     rows = origins[:, None] + torch.arange(1 - length, 1, device=origins.device)
     copy = deepcopy(model)
+    copy.set_train_data(
+        times[rows.clamp(min=0)], values[rows.clamp(min=0)].masked_fill(rows[..., None] < 0, torch.nan)
+    )
     if model.intensity is not None:
         # A level after the origin would tell how lively the future is.
         knots, levels = (part[0] for part in model.intensity.flat(torch.Size()))
@@ -86,9 +89,6 @@ def _pasts(model: LieGP, split: Split) -> LieGP:
         copy.intensity = Intensity(
             knots, levels[torch.arange(len(knots), device=last.device).minimum(last[:, None])]
         )
-    copy.set_train_data(
-        times[rows.clamp(min=0)], values[rows.clamp(min=0)].masked_fill(rows[..., None] < 0, torch.nan)
-    )
     return copy
 
 

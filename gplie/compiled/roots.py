@@ -12,15 +12,17 @@ from .algebra import square_root
 _NEGLIGIBLE = 1e-15
 
 
-def noise_root(noise: Tensor, whole: Tensor | None = None) -> Tensor:
+def above_rounding(noise: Tensor, whole: Tensor) -> Tensor:
+    """A noise that is what conditioning left of `whole`, raised by the rounding of that."""
+    return noise + _NEGLIGIBLE * whole.detach().diagonal(dim1=-2, dim2=-1).abs().diag_embed()
+
+
+def noise_root(noise: Tensor) -> Tensor:
     """A square root of each step's noise.
 
     With many states, rounding leaves a short step's noise slightly indefinite, and its Cholesky factor is
-    then far too large. Such a step gets the least extra variance that mends it. A noise that
-    is what conditioning left of `whole` is known only to the rounding of that.
+    then far too large. Such a step gets the least extra variance that mends it.
     """
-    if whole is not None:
-        noise = noise + _NEGLIGIBLE * whole.detach().diagonal(dim1=-2, dim2=-1).abs().diag_embed()
     variances = noise.detach().diagonal(dim1=-2, dim2=-1)
     largest, extra = variances.amax(-1, keepdim=True), torch.zeros_like(variances)
     # A share of each state's own variance spares the smoothest states, so it is tried first.

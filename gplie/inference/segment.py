@@ -13,7 +13,7 @@ from torch import Tensor
 from ..chain import Smoothed, recur, sample_deviations
 from ..compiled.algebra import block, eye
 from ..compiled.matrixwise import Rows, map_matrices
-from ..compiled.roots import noise_root
+from ..compiled.roots import above_rounding, noise_root
 from . import bridge
 from .bridge import Bridge
 from .indexing import apply, before, take
@@ -151,7 +151,7 @@ class Points:
         own = Bridge.across(
             self.prior, torch.where(follows, self.times - before(self.times), self.elapsed), self.remaining
         )
-        root = noise_root(own.covariance, own.first_noise) * self._level.sqrt()
+        root = noise_root(above_rounding(own.covariance, own.first_noise)) * self._level.sqrt()
         white = torch.randn(*root.shape[:-1], knots.shape[-1], dtype=root.dtype, device=root.device)
         carry = own.carry * follows[..., None, None, None]
         wiggle = recur(carry.transpose(1, 2), (root @ white).transpose(1, 2)).transpose(1, 2)[..., 0, :]

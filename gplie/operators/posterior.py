@@ -49,7 +49,8 @@ class PosteriorOperator(MarkovOperator):
 
     def _chain_through(self, times: Tensor) -> tuple[Steps, Tensor | None]:
         chain, positions = self._smooth(times)
-        _, gain, residual = (part.flatten(0, -3) for part in chain.covariances())
+        smoothed = chain.covariances()
+        gain, residual = smoothed.gain.flatten(0, -3), smoothed.definite_residual.flatten(0, -3)
         stop, order = (len(gain) - positions).sort()
         first = torch.nn.functional.pad(stop[..., :-1], (1, 0))
         transition, noise = compose_ranges((gain.flip(0), residual.flip(0)), first, stop)
