@@ -22,6 +22,8 @@ from .relaxation import Pace
 _TOLERANCE = 2e-5
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
 _MOST_PASSES = 500
+# A likelihood that is not Gaussian can have a flat ridge, along which a sound search creeps for long.
+_PATIENCE = 4
 _LONGEST_TURN = 1.0
 _FASTEST_RATE = 0.01
 
@@ -69,7 +71,8 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
     progress = _Progress(
         torch.arange(batch, device=poses.device), poses, velocities, poses.new_zeros(batch), None
     )
-    for _ in range(_MOST_PASSES):
+    most_passes = _MOST_PASSES * (_PATIENCE if problem.has_moving_curvature else 1)
+    for _ in range(most_passes):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
             linearisation = Linearisation(active, progress.poses, progress.velocities)
@@ -96,7 +99,7 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
                 going = (step.distance < 1).byte().argsort(stable=True)[: len(members)]
                 active, progress = active.select(going), progress.select(going)
     else:
-        raise ConvergenceError(f"did not converge in {_MOST_PASSES} passes", members, batch)
+        raise ConvergenceError(f"did not converge in {most_passes} passes", members, batch)
     return Linearisation(problem, poses, velocities)
 
 
