@@ -107,8 +107,8 @@ plt.show()
 #
 #     import numpy as np
 #
-#     session = np.load("session.npz")
-#     times, counts, preferred = (torch.tensor(session[name]).double() for name in ("t", "counts", "preferred"))
+#     spikes = np.load("spikes.npz")
+#     times, counts, preferred = (torch.tensor(spikes[name]).double() for name in ("t", "counts", "preferred"))
 #
 # If ``tuning`` is a ``torch.nn.Module``, its parameters are learned with the kernel's. The intervals here are honest
 # because the spikes follow the model. Real cells that are correlated, or tuned otherwise, can make them too narrow.
