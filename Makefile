@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs benchmark-tools
+.PHONY: demo test lint docs installs benchmark-tools
 
 demo: .venv/.package
 	$(BIN)/gplie demo
@@ -19,6 +19,10 @@ lint: .venv/.dev
 PICTURES ?= 1
 docs: .venv/.docs
 	$(BIN)/sphinx-build -W --keep-going -q -D plot_gallery=$(PICTURES) docs build/docs
+
+# A wheel, a git URL and the oldest dependencies, each in a new environment outside the checkout.
+installs:
+	PYTHON=$(PYTHON) .ci/installs $(ARGS)
 
 benchmark-tools: .venv/.benchmarks
 
