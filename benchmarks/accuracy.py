@@ -237,8 +237,8 @@ def outliers(options):
     return pd.DataFrame(table).T
 
 
-def simulation(seed):
-    """Fits one random motion: a sum of sines in the velocity, at times with a steady spin, jitter or a gap."""
+def simulated(seed):
+    """One random motion: a sum of sines in the velocity, at times with a steady spin, jitter or a gap."""
     random = np.random.default_rng(seed)
     group = SIMULATED_GROUPS[seed % len(SIMULATED_GROUPS)]
     count, rate, noise, pace = np.exp(
@@ -256,6 +256,11 @@ def simulation(seed):
     truth = group.develop(torch.tensor(velocity * fine[:, None]))[4::4]
     times = torch.tensor(steps.cumsum() / rate)
     poses = group.retract(truth, noise * torch.tensor(random.standard_normal((len(truth), group.dim))))
+    return group, times, poses, truth, noise
+
+
+def simulation(seed):
+    group, times, poses, truth, noise = simulated(seed)
     model = gplie.fit(times, poses, group, progress=False)
     posterior = model.predict(times)
     error = group.difference(posterior.mean, truth)

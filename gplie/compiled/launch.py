@@ -1,31 +1,24 @@
-"""Traces a program for the shapes at hand, has numba compile and cache it, and runs it over a batch."""
+"""Traces a program for the shapes at hand, and runs its machine code over a batch."""
 
 from __future__ import annotations
 
-import hashlib
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
-from types import FunctionType
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from .. import settings
 from .matrix import Matrix
+from .store import ENTRY, SIGNATURE, machine_code
 from .trace import INTEGER, REAL, Recording, Scalar, builder, loop, lower, recording
 
 _STEPS_WORTH_A_THREAD = 5000
-_SIGNATURE = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer()])
 _programs: dict[Hashable, Callable[[np.ndarray], None]] = {}
 _compiling = threading.Lock()
 
@@ -75,7 +68,8 @@ def launch(
     key = (program, _describe(arguments, tensors))
     if key not in _programs:
         with _compiling:
-            _programs[key] = _programs.get(key) or _compile(_trace(program, arguments, len(tensors)))
+            if key not in _programs:
+                _programs[key] = machine_code(key, lambda: _trace(program, arguments, len(tensors)))
     table = [0, batch, count]
     for tensor in tensors:
         (members, steps, _, _), strides = tensor.shape, tensor.stride()
@@ -126,10 +120,10 @@ def _bind(argument: Any, table: Iterator[Scalar], member: Scalar) -> Any:
     return argument
 
 
-def _trace(program: Callable[..., None], arguments: tuple[Any, ...], tensor_count: int) -> ir.Function:
+def _trace(program: Callable[..., None], arguments: tuple[Any, ...], tensor_count: int) -> ir.Module:
     module = ir.Module("gplie")
     module.triple = binding.get_process_triple()
-    function = ir.Function(module, _SIGNATURE, program.__name__.strip("_"))
+    function = ir.Function(module, SIGNATURE, ENTRY)
     token = recording.set(Recording(function))
     try:
         addresses = [builder().gep(function.args[0], [INTEGER(i)]) for i in range(3 + 3 * tensor_count)]
@@ -139,44 +133,4 @@ def _trace(program: Callable[..., None], arguments: tuple[Any, ...], tensor_coun
         recording.get().finish()
     finally:
         recording.reset(token)
-    return function
-
-
-def _compile(function: ir.Function) -> Callable[[np.ndarray], None]:
-    # Naming the code by its instructions means that a cached copy can never be stale.
-    source = str(function.module)
-    name = f"{function.name}_{hashlib.sha256(source.encode()).hexdigest()[:20]}"
-    source = source.replace(function.get_reference(), f'@"{name}"')
-
-    @intrinsic
-    def call(_: Any, table: Any) -> Any:
-        def generate(context: Any, ir_builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
-            _announce()
-            traced = binding.parse_assembly(source)
-            traced.data_layout = str(context.target_data)
-            context.active_code_library.add_llvm_module(traced)
-            callee = cgutils.get_or_insert_function(ir_builder.module, _SIGNATURE, name)
-            # Inlined, the program would be optimised again inside each of numba's wrappers.
-            ir_builder.call(
-                callee, [context.make_array(table)(context, ir_builder, values[0]).data], attrs=("noinline",)
-            )
-            return context.get_dummy_value()
-
-        return numba.void(table), generate
-
-    # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
-    run = FunctionType(_run.__code__, {"_call": call, "__name__": __name__})
-    run.__qualname__ = name
-    return numba.njit("void(int64[::1])", cache=True, nogil=True)(run)
-
-
-_call: Any
-
-
-def _run(table: np.ndarray) -> None:
-    _call(table)  # noqa: F821
-
-
-@cache
-def _announce() -> None:
-    print("gplie: compiling for this model. The result is kept on disk for later runs.", file=sys.stderr)
+    return module

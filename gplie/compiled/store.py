@@ -1,0 +1,115 @@
+"""Has numba compile a traced program, and finds the machine code on disk again without tracing."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import FunctionType, MethodType
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .trace import INTEGER
+
+#: A program takes one table of integers.
+SIGNATURE = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer()])
+ENTRY = "program"
+_PACKAGE = Path(__file__).parents[1]
+# Taken at import, so that it describes the source that is running.
+_VERSIONS = repr(
+    (numba.__version__, sorted((str(path), path.stat().st_mtime_ns) for path in _PACKAGE.rglob("*.py")))
+)
+
+
+def machine_code(recipe: Any, trace: Callable[[], ir.Module]) -> Callable[[np.ndarray], None]:
+    """The function ENTRY of the module that `trace` writes, which depends on nothing but `recipe`.
+
+    Code is named by its instructions, so a cached copy is never stale. Writing those out takes far longer than
+    loading it, so a file notes which name each recipe of gplie's own led to.
+    """
+    source = cache(lambda: str(trace()))
+    try:
+        note = _folder() / f"recipe_{_digest(_VERSIONS + _spell(recipe))}.txt"
+    except _ForeignCode:
+        return _load(_digest(source()), source)
+    name = note.read_text() if note.exists() else ""
+    if not name:
+        note.write_text(name := _digest(source()))
+    return _load(name, source)
+
+
+class _ForeignCode(Exception):
+    """A recipe holds a user's own code, which may have changed since the last run."""
+
+
+def _spell(part: Any) -> str:
+    """The same text in every process."""
+    if part is None or type(part) in (bool, int, float, str):
+        return repr(part)
+    if type(part) is tuple:
+        return f"({','.join(map(_spell, part))})"
+    if isinstance(part, MethodType):
+        return _spell((part.__func__, part.__self__))
+    if isinstance(part, type | FunctionType):
+        if part is not tuple and not part.__module__.startswith(f"{_PACKAGE.name}."):
+            raise _ForeignCode
+        cells = getattr(part, "__closure__", None) or ()
+        return f"{part.__module__}.{part.__qualname__}{_spell(tuple(cell.cell_contents for cell in cells))}"
+    if dataclasses.is_dataclass(part):
+        return _spell((type(part), *(getattr(part, field.name) for field in dataclasses.fields(part))))
+    raise _ForeignCode
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@cache
+def _folder() -> Path:
+    """Where numba keeps this module's code."""
+    return Path(numba.njit(cache=True)(_run).stats.cache_path)
+
+
+def _load(digest: str, source: Callable[[], str]) -> Callable[[np.ndarray], None]:
+    name = f"{ENTRY}_{digest}"
+
+    @intrinsic
+    def call(_: Any, table: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> ir.Value:
+            _announce()
+            traced = binding.parse_assembly(source().replace(f'@"{ENTRY}"', f'@"{name}"'))
+            traced.data_layout = str(context.target_data)
+            context.active_code_library.add_llvm_module(traced)
+            callee = cgutils.get_or_insert_function(builder.module, SIGNATURE, name)
+            # Inlined, the program would be optimised again inside each of numba's wrappers.
+            builder.call(
+                callee, [context.make_array(table)(context, builder, values[0]).data], attrs=("noinline",)
+            )
+            return context.get_dummy_value()
+
+        return numba.void(table), generate
+
+    # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
+    run = FunctionType(_run.__code__, {"_call": call, "__name__": __name__})
+    run.__qualname__ = name
+    return numba.njit("void(int64[::1])", cache=True, nogil=True)(run)
+
+
+_call: Any
+
+
+def _run(table: np.ndarray) -> None:
+    _call(table)  # noqa: F821
+
+
+@cache
+def _announce() -> None:
+    print("gplie: compiling for this model. The result is kept on disk for later runs.", file=sys.stderr)
