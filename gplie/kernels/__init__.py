@@ -1,5 +1,6 @@
 """GPyTorch kernels over time that are linear SDEs."""
 
+from . import patches
 from .base import AdditiveKernel, ProductKernel, StateSpaceKernel
 from .brownian import BrownianKernel
 from .constant import ConstantKernel
@@ -27,3 +28,5 @@ __all__ = [
     "StateSpaceKernel",
     "convert",
 ]
+
+patches.install()
