@@ -142,3 +142,9 @@ def test_a_steady_spin_has_no_covariance_to_fit():
     path[[20, 41]] = torch.nan
     with pytest.raises(ValueError, match="too regular"):
         LieAutoregressive.fit(group, path, 3)
+
+
+def test_a_first_step_that_is_fixed_along_one_axis_can_be_sampled():
+    startup = torch.zeros(1, 1, 1), torch.tensor([[[4.0, 0.0], [0.0, 0.0]]])
+    first = LieAutoregressive(Euclidean(2), [0.5], torch.eye(2), 3, startup=startup).sample((20_000,))[:, 1]
+    assert_close(first.var(0), torch.tensor([4.0, 0.0]), rtol=0.05, atol=0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..statespace import to_ar
+from ..statespace.arma import to_ar_table
 from .base import Increments
 
 # A free state's share of the first increment's variance, relative to the rest. Forecasts from enough
@@ -36,10 +36,14 @@ def predictors(space: Increments, dt: Tensor, order: int, length: int) -> tuple[
         widths = _WIDE * is_free * at_rest.initial[..., :1, 0] / dt[..., None] ** (2 * orders)
         wide = replace(space, initial=space.initial + torch.diag_embed(widths)).advanced(dt)
     # A velocity that is not stationary has spread by the time that the last row is in use.
-    late = wide if free or length <= order + 2 else space.advanced(dt * length).advanced(dt)
-    fits = [to_ar(late if j == order else wide if j >= free else at_rest, dt, j) for j in range(order + 1)]
-    table = torch.stack([pad(fit.ar, (0, order - j)).mT for j, fit in enumerate(fits)], -3)
-    variances = torch.stack([fit.variance for fit in fits], -2)
+    if free or length <= order + 2:
+        runs = [(at_rest, range(free)), (wide, range(free, order + 1))]
+    else:
+        late = space.advanced(dt * length).advanced(dt)
+        runs = [(at_rest, range(order)), (late, range(order, order + 1))]
+    fits = [to_ar_table(start, dt, orders) for start, orders in runs if orders]
+    table = torch.cat([pad(fit.ar, (0, order - fit.ar.shape[-1])) for fit in fits], -2).movedim(-3, -1)
+    variances = torch.cat([fit.variance for fit in fits], -1).mT
     if not (variances > 1e-26 * variances[..., :1, :]).all():
         raise ValueError(
             f"Under this kernel {order} increments fix the next one, so it has no density. Use a lower "

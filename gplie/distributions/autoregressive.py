@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..compiled.algebra import symmetric
+from ..compiled.algebra import square_root, symmetric
 from ..densities import checks, wrapped_log_density
 from ..groups import Group
 from .autoregression import innovations, lagged, propagate
@@ -132,12 +132,12 @@ class LieAutoregressive(PathDistribution):
         return cls(group, coefficients.to(**placed), covariance.to(**placed), g.shape[-2], startup=startup)
 
     def _draw(self, shape: torch.Size) -> Tensor:
-        noise = self._white(*shape, self.length - 1, self.group.dim)
-        white, noise = noise, noise @ torch.linalg.cholesky(self.covariance.double()).mT
+        white = self._white(*shape, self.length - 1, self.group.dim)
+        noise = white @ torch.linalg.cholesky(self.covariance.double()).mT
         table = self._weights.unsqueeze(-3).expand(*self.batch_shape, self.order + 1, -1, -1)
         if self.startup is not None:
             table = torch.cat([self.startup[0].expand_as(table[..., 1:, :, :]), table[..., -1:, :, :]], -3)
-            roots = torch.linalg.cholesky(self.startup[1][..., : self.length - 1, :, :])
+            roots = square_root(self.startup[1][..., : self.length - 1, :, :])
             early = (roots @ white[..., : self.order, :, None])[..., 0]
             noise = torch.cat([early, noise[..., self.order :, :]], -2)
         return self.group.develop(propagate(self.group, table, noise), self.start)

@@ -47,7 +47,16 @@ def to_ar(space: StateSpace, dt: Tensor | float, order: int) -> Arma:
     """The Yule-Walker solution for a stationary process: the best forecast from `order` earlier samples."""
     if not isinstance(order, int) or order < 0:
         raise ValueError(f"order must be a whole number, zero or more, got {order!r}.")
-    return _converted(partial(_best_forecast, order), space, dt)
+    ar, ma, variance = to_ar_table(space, dt, range(order, order + 1))
+    return Arma(ar.squeeze(-2), ma.squeeze(-2), variance.squeeze(-1))
+
+
+def to_ar_table(space: StateSpace, dt: Tensor | float, orders: range) -> Arma:
+    """`to_ar` for each of the ascending `orders`, in one pass. They make the last batch axis.
+
+    The coefficients are padded with zeros to the highest order.
+    """
+    return _converted(partial(_best_forecasts, orders), space, dt)
 
 
 def _converted(
@@ -95,25 +104,34 @@ def _exact_recursion(space: StateSpace, transition: Tensor, noise: Tensor) -> Ar
     return Arma(-_characteristic(transition), _characteristic(closed)[..., :-1], variance[..., 0, 0])
 
 
-def _best_forecast(order: int, space: StateSpace, transition: Tensor, noise: Tensor) -> Arma:
-    readout, fresh = space.readout[..., None, :], noise_root(noise)
+def _best_forecasts(orders: range, space: StateSpace, transition: Tensor, noise: Tensor) -> Arma:
+    readout, fresh, highest = space.readout[..., None, :], noise_root(noise), orders[-1]
+    batch = torch.broadcast_shapes(transition.shape[:-2], space.batch_shape)
     # With no noise, as many samples as there are states fix the process. More would add only rounding error.
-    used = order if noise.any() else min(order, space.size)
+    useful = highest if noise.any() else space.size
     # The state is `weights` times the samples so far, newest first, plus `root` times white noise.
     root = square_root(space.initial)
-    weights = root[..., :0]
-    for _ in range(used):
-        seen = readout @ root
-        gain = _project(root, seen)
-        weights = transition @ block([[gain, weights - gain @ (readout @ weights)]])
-        # A reflection gathers what the sample reveals into one column. Dropping it leaves no rounding error.
-        length = seen.norm(dim=-1, keepdim=True).copysign(seen[..., :1])
-        mirror = torch.cat([seen[..., :1] + length, seen[..., 1:]], -1)
-        root = block([[transition @ (root - 2.0 * _project(root, mirror) @ mirror)[..., 1:], fresh]])
-    variance = (readout @ root).square().sum((-2, -1))
-    ar = torch.nn.functional.pad((readout @ weights).squeeze(-2), (0, order - used))
-    batch = torch.broadcast_shapes(transition.shape[:-2], variance.shape)
-    return Arma(ar.expand(*batch, order), ar.new_zeros(*batch, 0), variance.expand(batch))
+    weights, rows, variances = root[..., :0], [], []
+    for order in orders:
+        while weights.shape[-1] < min(order, useful):
+            weights, root = _observe(readout, weights, root)
+            weights, root = transition @ weights, block([[transition @ root, fresh]])
+        row = torch.nn.functional.pad((readout @ weights).squeeze(-2), (0, highest - weights.shape[-1]))
+        rows.append(row.expand(*batch, highest))
+        variances.append((readout @ root).square().sum((-2, -1)).expand(batch))
+    ar = torch.stack(rows, -2)
+    return Arma(ar, ar[..., :0], torch.stack(variances, -1))
+
+
+def _observe(readout: Tensor, weights: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
+    """The state's weights and root once the present sample is known too."""
+    seen = readout @ root
+    gain = _project(root, seen)
+    # A reflection gathers what the sample reveals into one column. Dropping it leaves no rounding error.
+    length = seen.norm(dim=-1, keepdim=True).copysign(seen[..., :1])
+    mirror = torch.cat([seen[..., :1] + length, seen[..., 1:]], -1)
+    reflected = root - 2.0 * _project(root, mirror) @ mirror
+    return block([[gain, weights - gain @ (readout @ weights)]]), reflected[..., 1:]
 
 
 def _project(rows: Tensor, direction: Tensor) -> Tensor:

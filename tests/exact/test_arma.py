@@ -3,6 +3,7 @@ import math
 import mpmath
 import pytest
 import torch
+from scipy.linalg import solve_toeplitz
 from torch.testing import assert_close
 
 from gplie import settings
@@ -15,6 +16,7 @@ from gplie.kernels import (
     RBFKernel,
     ScaleKernel,
 )
+from gplie.statespace.arma import to_ar_table
 
 from .models import jiggle
 
@@ -124,6 +126,16 @@ def test_yule_walker_at_any_step(size, order, dt):
         variance = lags[0] - mpmath.fdot(ar, lags[1:])
     expected = torch.tensor([float(a) for a in ar]), torch.zeros(0), torch.tensor(float(variance))
     assert_arma(unit_rate_matern(size).to_ar(dt, order), expected, 1e-8)
+
+
+def test_one_pass_gives_every_order():
+    kernel, dt = unit_rate_matern(3), 0.7
+    table = to_ar_table(kernel.state_space(), dt, range(1, 6))
+    lags = torch.tensor([float(precise_matern(3, lag * mpmath.mpf(dt))) for lag in range(6)])
+    for order, (row, variance) in enumerate(zip(table.ar, table.variance, strict=True), 1):
+        ar = torch.as_tensor(solve_toeplitz(lags[:order].numpy(), lags[1 : order + 1].numpy()))
+        assert_close(row, torch.cat([ar, torch.zeros(5 - order)]))
+        assert_close(variance, lags[0] - ar @ lags[1 : order + 1])
 
 
 @pytest.mark.parametrize("method, arguments", [("to_arma", ()), ("to_ar", (4,))])
