@@ -249,3 +249,9 @@ def test_training_from_default_values_finds_a_gyroscopes_bias():
     model.add_sensor(times, rates + 0.05 + 0.03 * torch.randn_like(rates), gyroscope)
     assert SO3.difference(gplie.fitting.train(model).predict(times).mean, truth).abs().max() < 0.02
     assert_close(gyroscope.bias.data, torch.full((3,), 0.05), atol=0.005, rtol=0)
+
+
+def test_a_row_with_a_nan_is_missing_whatever_its_quaternion():
+    poses = torch.tensor([[1.0, 2, 3, 0, 0, 0, 1.01], [math.nan, math.nan, math.nan, 0, 0, 0, 0]])
+    cleaned = lk.WrappedGaussianLikelihood(SE3).clean(poses)
+    assert_close(cleaned, torch.tensor([[1.0, 2, 3, 0, 0, 0, 1], [math.nan] * 7]), equal_nan=True)

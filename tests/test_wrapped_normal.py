@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from gplie.densities import lattice
 from gplie.distributions import WrappedNormal
-from gplie.groups import S3, SE2, SE3, SO3, Circle, Euclidean, Product, Torus
+from gplie.groups import S3, SE2, SE3, SO3, Circle, Euclidean, Product, Sim3, Torus
 
 GROUPS = [Euclidean(2), Circle(), Torus(2), S3(), SO3(), SE2(), SE3(), Product(SO3(), Euclidean(1), Circle())]
 every_group = pytest.mark.parametrize("group", GROUPS, ids=repr)
@@ -180,3 +180,11 @@ def test_bad_arguments_are_named():
             WrappedNormal(SO3(), *arguments)
     with pytest.raises(ValueError, match="value has a quaternion of length zero"):
         WrappedNormal(SO3(), loc, eye).log_prob(torch.zeros(4))
+
+
+def test_a_scale_that_is_not_positive_is_refused():
+    group = Sim3()
+    value = group.identity().clone()
+    value[group.scales[0]] = -1.0
+    with pytest.raises(ValueError, match="value has a scale that is not positive"):
+        WrappedNormal(group, group.identity(), torch.eye(group.dim)).log_prob(value)

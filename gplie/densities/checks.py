@@ -1,7 +1,9 @@
-"""Turns the arguments of a density into tensors, or says which one is wrong."""
+"""Turns arguments into tensors, or says which one is wrong."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from functools import reduce
 from numbers import Integral
 from typing import Any
@@ -11,6 +13,9 @@ from torch import Tensor
 
 from ..compiled.algebra import broadcast_shapes
 from ..groups import Group
+
+# Rounding by more than this part of a step would show as jitter in the velocity.
+_COARSEST_ROUNDING = 0.02
 
 
 def require_group(group: Any) -> Group:
@@ -64,19 +69,50 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def elements(name: str, group: Group, value: Any, *leading: int | str, device: Any = None) -> Tensor:
     """Float64 elements (..., *leading, width) with quaternions of unit length. NaN passes through."""
+
+    def normalize(g: Tensor) -> Tensor:
+        if any((g[..., place] <= 0).any() for place in group.scales):
+            raise ValueError(f"{name} has a scale that is not positive.")
+        for start in group.quaternions:
+            if (g.detach()[..., start : start + 4].square().sum(-1) == 0).any():
+                raise ValueError(f"{name} has a quaternion of length zero, which is no rotation.")
+        return group.normalize(g) if group.quaternions else g
+
     g = shaped(name, value, *leading, group.width, dtype=torch.float64, device=device)
-    if not g.isfinite().all():
-        if g.isinf().any():
-            raise ValueError(f"{name} must not be infinite. Mark a missing pose with NaN.")
-        # A stand-in keeps NaN out of the gradient.
-        is_missing = g.isnan().any(-1, keepdim=True)
-        return elements(name, group, g.masked_fill(is_missing, 1.0), device=g.device).masked_fill(
-            is_missing, torch.nan
+    if g.isfinite().all():
+        return normalize(g)
+    if g.isinf().any():
+        raise ValueError(f"{name} must not be infinite. Mark a missing pose with NaN.")
+    return map_present(normalize, group, g)
+
+
+def map_present(function: Callable[[Tensor], Tensor], group: Group, g: Tensor) -> Tensor:
+    """`function` of the elements that hold no NaN. The others come back as NaN, and spoil no gradient."""
+    is_missing = g.isnan().any(-1, keepdim=True)
+    if not is_missing.any():
+        return function(g)
+    identity = group.identity(dtype=g.dtype, device=g.device)
+    return function(torch.where(is_missing, identity, g)).masked_fill(is_missing, torch.nan)
+
+
+def time_rounding(times: Tensor) -> float:
+    """How far their dtype may have moved the largest of the finite times. Zero for integers."""
+    if not times.is_floating_point() or not times.numel():
+        return 0.0
+    first, last = (end.item() for end in times.detach().aminmax())
+    if not (math.isfinite(first) and math.isfinite(last)):
+        return time_rounding(times.detach().nan_to_num(0.0, 0.0, 0.0))
+    return max(-first, last) * torch.finfo(times.dtype).eps / 2
+
+
+def require_time_precision(times: Tensor, step: float, ticks: int = 1) -> None:
+    """Refuses times, at `ticks` a second, whose dtype cannot resolve a step of this many seconds."""
+    rounding = time_rounding(times) / ticks
+    if rounding > _COARSEST_ROUNDING * step:
+        raise ValueError(
+            f"The precision of times is too coarse: {times.dtype} rounds times to about {rounding:.2g} s. "
+            "Keep them in float64 from the start, or subtract the first before casting."
         )
-    for start in group.quaternions:
-        if (g.detach()[..., start : start + 4].square().sum(-1) == 0).any():
-            raise ValueError(f"{name} has a quaternion of length zero, which is no rotation.")
-    return group.normalize(g) if group.quaternions else g
 
 
 def require_covariance(name: str, matrix: Tensor, definite: bool) -> None:

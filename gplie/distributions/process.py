@@ -16,9 +16,6 @@ from ..likelihoods import PoseLikelihood, Site
 from .base import Increments, PathDistribution, kernel_batch
 from .simulation import simulate
 
-# The part of a typical step by which times may be rounded.
-_COARSEST_ROUNDING = 0.02
-
 
 class LieProcess(PathDistribution):
     """The path with dg = g ∘ (dx + mean_velocity dt) at sorted `times` (..., N), where x is a GP.
@@ -141,10 +138,5 @@ def _read_times(times: Any, device: Any) -> Tensor:
         raise ValueError("times must be sorted.")
     if steps.any():
         dtype = checks.placement(times, default=torch.float64)["dtype"]
-        rounding = torch.finfo(dtype).eps / 2 * seconds.abs().max()
-        if rounding > _COARSEST_ROUNDING * steps[steps > 0].mean():
-            raise ValueError(
-                f"{dtype} rounds times to about {rounding:.2g} s, which would show as jitter. Keep times in "
-                "float64, or subtract the first before casting."
-            )
+        checks.require_time_precision(seconds.to(dtype), steps[steps > 0].mean().item())
     return seconds

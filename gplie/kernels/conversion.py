@@ -95,7 +95,7 @@ def _view(kernel: stock.Kernel) -> StateSpaceKernel | None:
         return None
     view: StateSpaceKernel = object.__new__(_TWINS[type(kernel)])
     children = {"base_kernel": parts[0]} if is_scale else {"kernels": ModuleList(parts)}
-    vars(view).update(vars(kernel), _modules=kernel._modules | children)
+    view.__dict__ = vars(kernel) | {"_modules": kernel._modules | children}
     if isinstance(view, ProductKernel) and not view.is_stationary:
         try:
             view.state_space()

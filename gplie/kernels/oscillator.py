@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
-import torch
-from gpytorch.constraints import Interval, Positive
+from gpytorch.constraints import Interval
 from gpytorch.priors import Prior
 from torch import Tensor
 
 from ..statespace import StateSpace, oscillator
 from .base import StateSpaceKernel
+from .hyperparameters import register_hyperparameter
 
 
 class OscillatorKernel(StateSpaceKernel):
@@ -35,14 +34,11 @@ class OscillatorKernel(StateSpaceKernel):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        for name, prior, constraint in (
-            ("period_length", period_length_prior, period_length_constraint),
-            ("quality_factor", quality_factor_prior, quality_factor_constraint),
-        ):
-            self.register_parameter(f"raw_{name}", torch.nn.Parameter(torch.zeros(*self.batch_shape, 1, 1)))
-            self.register_constraint(f"raw_{name}", Positive() if constraint is None else constraint)
-            if prior is not None:
-                self.register_prior(f"{name}_prior", prior, partial(_read, name), partial(_write, name))
+        shape = (*self.batch_shape, 1, 1)
+        register_hyperparameter(self, "period_length", shape, period_length_prior, period_length_constraint)
+        register_hyperparameter(
+            self, "quality_factor", shape, quality_factor_prior, quality_factor_constraint
+        )
 
     @property
     def period_length(self) -> Tensor:
@@ -64,12 +60,3 @@ class OscillatorKernel(StateSpaceKernel):
     def state_space(self, start: Tensor | None = None) -> StateSpace:
         period, quality = (part[..., 0, 0].double() for part in (self.period_length, self.quality_factor))
         return oscillator(math.tau / period, 1.0 / quality)
-
-
-# Unlike lambdas, these can be pickled.
-def _read(name: str, kernel: OscillatorKernel) -> Tensor:
-    return getattr(kernel, name)
-
-
-def _write(name: str, kernel: OscillatorKernel, value: Tensor) -> None:
-    setattr(kernel, name, value)

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import gpytorch
-import torch
 from torch import Tensor
 
 from ..compiled.algebra import solve
 from ..compiled.pointwise import Formula, evaluate
+from ..densities.checks import map_present, require_group
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate
 
@@ -54,10 +54,8 @@ class LieLikelihood(gpytorch.likelihoods.Likelihood):
     has_hidden_parameters = False
 
     def __init__(self, group: Group, width: int) -> None:
-        if not isinstance(group, Group):
-            raise TypeError(f"Expected a group such as gplie.SE3(), got {group!r}.")
         super().__init__()
-        self.group, self.width = group, width
+        self.group, self.width = require_group(group), width
 
     def site_arguments(self) -> tuple[Tensor, ...]:
         """The parameters that `site` takes, each (*batch, N or 1, rows, columns).
@@ -86,7 +84,7 @@ class PoseLikelihood(LieLikelihood):
     """A sensor of whole poses: y = g Exp(ε). Its first site argument is the covariance of ε, or its like."""
 
     def __init__(self, group: Group) -> None:
-        super().__init__(group, getattr(group, "width", 0))
+        super().__init__(group, require_group(group).width)
 
     def typical_covariance(self) -> Tensor:
         """The covariance (*batch, dim, dim) of ε in a new observation."""
@@ -116,19 +114,20 @@ def _residual_formula(group: Group) -> Formula:
 
 def clean_poses(group: Group, poses: Tensor) -> Tensor:
     """Poses with their quaternions normalised. One that is zero or far from unit length is refused."""
-    for place in group.scales:
-        refuse_rows(poses[..., place] <= 0, f"has a scale, in column {place}, that is not positive")
-    for start in group.quaternions:
-        length = poses.detach()[..., start : start + 4].norm(dim=-1)
-        refuse_rows(length == 0, "has a zero quaternion. Mark a missing pose with NaN")
-        refuse_rows(
-            (length - 1).abs() > _QUATERNION_TOLERANCE,
-            f"has a quaternion far from unit length. In {group} it is in columns {start} to {start + 3}",
-        )
-    if not group.quaternions:
-        return poses
-    missing = poses.isnan().any(-1, keepdim=True)
-    return torch.where(missing, torch.nan, group.normalize(torch.where(missing, 1.0, poses)))
+
+    def clean(present: Tensor) -> Tensor:
+        for place in group.scales:
+            refuse_rows(present[..., place] <= 0, f"has a scale, in column {place}, that is not positive")
+        for start in group.quaternions:
+            length = present.detach()[..., start : start + 4].norm(dim=-1)
+            refuse_rows(length == 0, "has a zero quaternion. Mark a missing pose with NaN")
+            refuse_rows(
+                (length - 1).abs() > _QUATERNION_TOLERANCE,
+                f"has a quaternion far from unit length. In {group} it is in columns {start} to {start + 3}",
+            )
+        return group.normalize(present) if group.quaternions else present
+
+    return map_present(clean, group, poses) if group.quaternions or group.scales else poses
 
 
 def refuse_rows(bad: Tensor, complaint: str) -> None:

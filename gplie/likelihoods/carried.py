@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..densities.checks import require_group
 from ..groups import Group
 from .base import LieLikelihood, Site, refuse_rows
 from .parameters import Positive, register_constant, register_positive
@@ -16,19 +17,17 @@ from .parameters import Positive, register_constant, register_positive
 
 class _CarriedLikelihood(LieLikelihood):
     noise = Positive()
+    #: The attribute that holds the known vector.
+    _name: str
     #: The last homogeneous coordinate: 1 for a point, 0 for a direction.
     _weight: float
 
-    def __init__(
-        self, group: Group, name: str, vector: Any, fixed_in: str, noise_axes: int, **options: Any
-    ) -> None:
-        super().__init__(group, getattr(group, "point_dim", 0))
+    def __init__(self, group: Group, vector: Any, fixed_in: str, batch_shape: Any) -> None:
+        super().__init__(group, require_group(group).point_dim)
         if fixed_in not in ("body", "world"):
             raise ValueError(f'fixed_in is "body" or "world", got {fixed_in!r}.')
-        self.fixed_in, self._name, self.batch_shape = fixed_in, name, torch.Size(options["batch_shape"])
-        register_constant(self, name, vector, self.width)
-        shape = (*self.batch_shape, noise_axes)
-        register_positive(self, "noise", shape, 1e-2, options["noise_prior"], options["noise_constraint"])
+        self.fixed_in, self.batch_shape = fixed_in, torch.Size(batch_shape)
+        register_constant(self, self._name, vector, self.width)
 
     def site_arguments(self) -> tuple[Tensor, ...]:
         return self.noise[..., None, None, :], getattr(self, self._name)[..., None, None, :]
@@ -55,7 +54,7 @@ class PointLikelihood(_CarriedLikelihood):
     is a `Parameter` is learned. `noise` holds variances, of shape (*batch_shape, point_dim).
     """
 
-    _weight = 1.0
+    _name, _weight = "point", 1.0
 
     def __init__(
         self,
@@ -66,12 +65,8 @@ class PointLikelihood(_CarriedLikelihood):
         noise_constraint: Any = None,
         batch_shape: Any = (),
     ) -> None:
-        options = {
-            "noise_prior": noise_prior,
-            "noise_constraint": noise_constraint,
-            "batch_shape": batch_shape,
-        }
-        super().__init__(group, "point", point, fixed_in, getattr(group, "point_dim", 0), **options)
+        super().__init__(group, point, fixed_in, batch_shape)
+        register_positive(self, "noise", (*batch_shape, self.width), 1e-2, noise_prior, noise_constraint)
 
     def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
         variance, point = (argument.squeeze(-2) for argument in arguments)
@@ -86,7 +81,7 @@ class DirectionLikelihood(_CarriedLikelihood):
     that the body carries. `noise` (*batch_shape, 1) is the variance of the angle about each axis, 1 / κ.
     """
 
-    _weight = 0.0
+    _name, _weight = "direction", 0.0
 
     def __init__(
         self,
@@ -97,12 +92,8 @@ class DirectionLikelihood(_CarriedLikelihood):
         noise_constraint: Any = None,
         batch_shape: Any = (),
     ) -> None:
-        options = {
-            "noise_prior": noise_prior,
-            "noise_constraint": noise_constraint,
-            "batch_shape": batch_shape,
-        }
-        super().__init__(group, "direction", direction, fixed_in, 1, **options)
+        super().__init__(group, direction, fixed_in, batch_shape)
+        register_positive(self, "noise", (*batch_shape, 1), 1e-2, noise_prior, noise_constraint)
         if self.width not in (2, 3) or not any(group.angular) or not self.direction.any(-1).all():
             raise ValueError(f"direction must not be zero, and {group} must rotate the plane or space.")
 

@@ -15,7 +15,7 @@ from .screening import screen
 
 
 class ContaminatedLikelihood(PoseLikelihood):
-    """y = g Exp(ε), with ε ~ N(0, diag(noise)), or with probability `outlier_rate` N(0, diag(noise + outlier_noise)).
+    """y = g Exp(ε), with ε ~ N(0, diag(noise)). With probability `outlier_rate`, `outlier_noise` is added.
 
     Unlike a Student-t, it gives good poses their full weight and wild ones almost none. The variances are
     (*batch_shape, dim), and the rate is (*batch_shape, 1).
@@ -31,8 +31,7 @@ class ContaminatedLikelihood(PoseLikelihood):
         register_positive(self, "noise", axes, 1e-2, noise_prior, None)
         register_positive(self, "outlier_noise", axes, 1.0, None, None)
         below_half = gpytorch.constraints.Interval(0.0, 0.5)
-        register_positive(self, "outlier_rate", (*batch_shape, 1), None, None, below_half)
-        self.outlier_rate = 0.02
+        register_positive(self, "outlier_rate", (*batch_shape, 1), 0.02, None, None, below_half)
 
     def typical_covariance(self) -> Tensor:
         """That of a pose that is not wild."""
@@ -47,11 +46,8 @@ class ContaminatedLikelihood(PoseLikelihood):
         )
 
     def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        narrow, wide, rate = (
-            arguments[0].diagonal(dim1=-2, dim2=-1),
-            arguments[1][..., 0, :],
-            arguments[2][..., 0, 0],
-        )
+        narrow = arguments[0].diagonal(dim1=-2, dim2=-1)
+        wide, rate = arguments[1][..., 0, :], arguments[2][..., 0, 0]
         design, residual, _, log_volume = self.gaussian_site(pose, observed, arguments[0])
 
         def log_normal(variance: Tensor) -> Tensor:

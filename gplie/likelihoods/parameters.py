@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import gpytorch
 import torch
 from torch import Tensor
+
+from ..kernels.hyperparameters import register_hyperparameter
 
 
 class Positive:
@@ -33,23 +34,18 @@ class Positive:
 
 
 def register_positive(
-    module: gpytorch.Module, name: str, shape: tuple[int, ...], initial: Any, prior: Any, constraint: Any
+    module: gpytorch.Module,
+    name: str,
+    shape: tuple[int, ...],
+    initial: float,
+    prior: Any,
+    constraint: Any,
+    default_constraint: Any = None,
 ) -> None:
     """Creates the parameter behind a `Positive`. With a constraint of the user's, it starts as in GPyTorch."""
-    module.register_parameter(f"raw_{name}", torch.nn.Parameter(torch.zeros(shape)))
-    module.register_constraint(f"raw_{name}", constraint or gpytorch.constraints.Positive())
+    register_hyperparameter(module, name, shape, prior, constraint or default_constraint)
     if constraint is None:
         setattr(module, name, initial)
-    if prior is not None:
-        module.register_prior(f"{name}_prior", prior, partial(_read, name), partial(_write, name))
-
-
-def _read(name: str, module: gpytorch.Module) -> Tensor:
-    return getattr(module, name)
-
-
-def _write(name: str, module: gpytorch.Module, value: Tensor) -> None:
-    setattr(module, name, value)
 
 
 def register_constant(

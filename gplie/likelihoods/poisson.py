@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import eye
+from ..densities.checks import positive
 from ..groups import Group
 from .base import LieLikelihood, Site, refuse_rows
 
@@ -28,9 +29,7 @@ class PoissonLikelihood(LieLikelihood):
     def __init__(self, group: Group, tuning: Callable[[Tensor], Tensor], bin_width: Any = 1.0) -> None:
         super().__init__(group, 0)
         self.tuning = tuning
-        bin_width = torch.atleast_1d(torch.as_tensor(bin_width, dtype=torch.float64))
-        if not ((bin_width > 0) & bin_width.isfinite()).all():
-            raise ValueError("bin_width must be positive and finite.")
+        bin_width = positive("bin_width", torch.atleast_1d(torch.as_tensor(bin_width, dtype=torch.float64)))
         self.register_buffer("bin_width", bin_width.clone())
         device = next((parameter.device for parameter in self.parameters()), bin_width.device)
         self.width = self._rates(group.identity(1, 1, dtype=torch.float64, device=device)).shape[-1]

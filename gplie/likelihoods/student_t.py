@@ -37,10 +37,8 @@ class StudentTLikelihood(PoseLikelihood):
         super().__init__(group)
         self.batch_shape = torch.Size(batch_shape)
         register_positive(self, "noise", (*batch_shape, group.dim), 1e-2, noise_prior, noise_constraint)
-        constraint = deg_free_constraint or gpytorch.constraints.GreaterThan(2.0)
-        register_positive(self, "deg_free", (*batch_shape, 1), None, deg_free_prior, constraint)
-        if deg_free_constraint is None:
-            self.deg_free = 4.0
+        shape, above_two = (*batch_shape, 1), gpytorch.constraints.GreaterThan(2.0)
+        register_positive(self, "deg_free", shape, 4.0, deg_free_prior, deg_free_constraint, above_two)
 
     def typical_covariance(self) -> Tensor:
         return torch.diag_embed(self.noise * self.deg_free / (self.deg_free - 2))

@@ -55,18 +55,16 @@ class VariationalPoseLikelihood(PoseLikelihood):
         """An unbiased estimate (..., N) of E log p(y | f), which is exact on a Euclidean group."""
         law = self.marginal(function_dist, *args, **kwargs)
         draws = gpytorch.settings.num_likelihood_samples.value()
-        return law.expected_log_prob(
-            self._read_observations(observations, law, function_dist.mean.device), draws
-        )
+        poses = self._read_observations(observations, law, function_dist.mean.device)
+        return law.expected_log_prob(poses, draws)
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         """log E p(y | f) (..., N), by importance sampling."""
         law = self.marginal(function_dist, *args, **kwargs)
-        return law.log_prob(self._read_observations(observations, law, function_dist.mean.device)).to(
-            function_dist.mean.dtype
-        )
+        poses = self._read_observations(observations, law, function_dist.mean.device)
+        return law.log_prob(poses).to(function_dist.mean.dtype)
 
     def _each_input(self, function_dist: MultivariateNormal) -> tuple[Tensor, Tensor]:
         """The mean (..., N, dim) and the covariance (..., N, dim, dim) between the outputs at each input."""

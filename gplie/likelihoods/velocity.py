@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import eye
+from ..densities.checks import require_group
 from ..groups import Group
 from .base import LieLikelihood, Site
 from .parameters import Positive, register_constant, register_positive
@@ -34,7 +35,7 @@ class VelocityLikelihood(LieLikelihood):
         noise_constraint: Any = None,
         batch_shape: Any = (),
     ) -> None:
-        own = list(range(getattr(group, "dim", 0)) if axes is None else axes)
+        own = list(range(require_group(group).dim) if axes is None else axes)
         super().__init__(group, len(own))
         if not own or not set(own) <= set(range(group.dim)):
             raise ValueError(f"axes must be among the {group.dim} tangent axes of {group}, got {own}.")
@@ -62,6 +63,5 @@ class GyroscopeLikelihood(VelocityLikelihood):
     """The angular velocity in the body frame, in rad/s, with a constant bias that is learned."""
 
     def __init__(self, group: Group, bias: Any = True, **options: Any) -> None:
-        super().__init__(
-            group, [axis for axis, is_angle in enumerate(group.angular) if is_angle], bias, **options
-        )
+        axes = [axis for axis, is_angle in enumerate(require_group(group).angular) if is_angle]
+        super().__init__(group, axes, bias, **options)

@@ -10,11 +10,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..densities import checks
+
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # Seconds since 1970 stay far below this. Milliseconds, and anything finer, are far above it.
 _LATEST_SECOND = 1e11
-# Rounding by more than this part of a step would show as jitter in the velocity.
-_COARSEST_ROUNDING = 0.02
 
 
 def read_stamps(times: Any, unit: str | None) -> tuple[Tensor, int]:
@@ -72,24 +72,7 @@ class Clock:
         return (seconds + self.origin) * ticks
 
 
-def rounding(times: Any, unit: str | None) -> float:
-    """The spacing in seconds of the stamps' dtype at their largest value. Zero for integers."""
-    stamps, ticks = read_stamps(times, unit)
-    if not stamps.is_floating_point() or not stamps.numel():
-        return 0.0
-    return (
-        float(stamps.detach().nan_to_num(0.0, 0.0, 0.0).abs().max())
-        * torch.finfo(stamps.dtype).eps
-        / ticks
-        / 2
-    )
-
-
 def require_precision(times: Any, unit: str | None, step: float) -> None:
     """Refuses stamps whose dtype cannot resolve steps of this many seconds."""
-    spacing = rounding(times, unit)
-    if spacing > _COARSEST_ROUNDING * step:
-        raise ValueError(
-            f"The precision of times is too coarse: {read_stamps(times, unit)[0].dtype} rounds them to about "
-            f"{spacing:.2g} s. Keep times in float64 from the start, or subtract the first before casting."
-        )
+    stamps, ticks = read_stamps(times, unit)
+    checks.require_time_precision(stamps, step, ticks)

@@ -11,9 +11,10 @@ from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
 from ..compiled.algebra import broadcast_shapes
+from ..densities.checks import time_rounding
 
 # The share of the kernel's fastest timescale by which rounding may move a time.
-_COARSEST_ROUNDING = 0.01
+_COARSEST_ROUNDING = 0.005
 
 
 def sort_times(times: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -40,11 +41,11 @@ def check_precision(times: Tensor, rate: Tensor) -> None:
     """Warns if the times' dtype is too coarse for a kernel whose fastest timescale is 1 / rate."""
     if times.dtype == torch.float64 or not times.numel():
         return
-    first, last = (end.item() for end in times.detach().aminmax())
-    rounding = torch.finfo(times.dtype).eps * max(-first, last)
-    if rounding * (rate.max().item() or 1.0 / (last - first or 1.0)) > _COARSEST_ROUNDING:
+    rounding, fastest = time_rounding(times), rate.max().item()
+    timescale = 1.0 / fastest if fastest else (times.max() - times.min()).item() or 1.0
+    if rounding > _COARSEST_ROUNDING * timescale:
         warnings.warn(
-            f"Times near {max(-first, last):.3g} have a precision of only {rounding:.2g} in {times.dtype}, "
+            f"These times have a precision of only {rounding:.2g} in {times.dtype}, "
             "which is too coarse for this kernel. Keep them in float64, or shift them before casting.",
             NumericalWarning,
             stacklevel=2,
