@@ -77,6 +77,26 @@ def test_a_fit_shows_its_gap_and_its_outlier():
     assert half_width(ax, 3.0) > 1.5 * half_width(ax, 6.0)
 
 
+@pytest.mark.parametrize("unit, ticks", [("ms", 10**3), ("ns", 10**9), (None, 10**9)])
+def test_a_fit_is_drawn_in_seconds_whatever_its_stamps(unit, ticks):
+    stamps = 1_700_000_000 * ticks + np.rint(TIMES * ticks).astype(np.int64)
+    stamps = stamps if unit else stamps.astype("datetime64[ns]")
+    turns = Rotation.from_euler("z", 0.1 * TIMES[:, None])
+    model = lie_gp(gplie.SO3(), stamps, turns.as_quat(), time_unit=unit)
+    yaw, _, roll = plot_fit(model, stamps, turns, gplie.SO3())["series"]
+    seconds, degrees = drawn(yaw, "mean").get_data()
+    assert roll.get_xlabel() == "seconds since 1700000000.000" and seconds[-1] == 10
+    np.testing.assert_allclose(degrees, np.degrees(0.1 * seconds), atol=0.1)
+
+
+def test_thinning_keeps_the_band_in_a_gap():
+    dense = np.linspace(0, 4, 50_001)
+    times, variances = np.r_[dense, 5.0, 6 + dense], np.full((100_003, 1, 1), 1e-4)
+    variances[len(dense)] = 1.0
+    (ax,) = plot_series(gplie.Euclidean(1), times, 0 * times[:, None], variances)
+    assert half_width(ax, 5.0) == pytest.approx(2) and len(drawn(ax, "mean").get_xdata()) < 40_000
+
+
 @pytest.mark.parametrize("group", [gplie.Circle(), gplie.SO3()])
 def test_prior_samples_are_smoother_at_longer_lengthscales(group):
     def roughness(ax):

@@ -14,6 +14,8 @@ from scipy.stats import chi2
 
 from ..groups import Group
 from ..io.objects import as_array
+from ..models import LieGP
+from ..models.series import as_tensor
 from .paths import path_space, plot_path
 from .series import plot_series
 
@@ -22,27 +24,29 @@ _GRID_POINTS = 2000
 _OUTLIER_LEVEL = 1e-5
 
 
-def plot_fit(model: Any, times: Any, poses: Any, group: Group, truth: Any = None) -> dict[str, Any]:
+def plot_fit(model: LieGP, times: Any, poses: Any, group: Group, truth: Any = None) -> dict[str, Any]:
     """Draws a model of one series, with the `times` (N,) and `poses` (N, width) that it was fitted to.
 
     Returns the axes: "series" as from `plot_series`, and "path" as from `plot_path` if the group has one.
     """
-    if as_array(poses).ndim != 2:
+    if as_tensor(poses, "poses", group).ndim != 2:
         raise ValueError("plot_fit takes one series of poses (N, width). For a batch, use plot_batch.")
     return next(plot_batch(model, times, poses, group, truth))
 
 
 def plot_batch(
-    model: Any, times: Any, poses: Any, group: Group, truth: Any = None
+    model: LieGP, times: Any, poses: Any, group: Group, truth: Any = None
 ) -> Iterator[dict[str, Any]]:
     """As `plot_fit`, with a figure for each member of a batch, drawn when the iterator reaches it."""
-    poses = as_array(poses)
-    times = np.broadcast_to(as_array(times), poses.shape[:-1])
+    poses, clock = as_array(as_tensor(poses, "poses", group)), model.recording.clock
+    times = np.broadcast_to(as_array(clock.seconds(times)), poses.shape[:-1])
     first, last = np.nanmin(times, -1), np.nanmax(times, -1)
     times = np.where(np.isnan(times), last[..., None], times)
     # The data's own times resolve fast motion, and the even grid fills the gaps.
     grid = np.sort(np.concatenate([times, np.linspace(first, last, _GRID_POINTS, axis=-1)], -1), -1)
-    curve, outliers = model.predict(grid), _outliers(model, times, poses, group)
+    curve = model.predict(clock.stamps(torch.tensor(grid)))
+    outliers = _outliers(model, clock.stamps(torch.tensor(times)), poses, group)
+    times, grid = times + clock.origin, grid + clock.origin
     means, covariances, space = as_array(curve.mean), as_array(curve.covariance), path_space(group)
     for k in np.ndindex(poses.shape[:-2]):
         figure = plt.figure(figsize=(15 if space else 10, 2 + 1.3 * max(group.dim, 2)), layout="constrained")
@@ -60,14 +64,14 @@ def plot_batch(
         yield axes
 
 
-def _outliers(model: Any, times: np.ndarray, poses: np.ndarray, group: Group) -> np.ndarray:
+def _outliers(model: LieGP, stamps: Any, poses: np.ndarray, group: Group) -> np.ndarray:
     """The rows that the fit set aside. Without such a report on these rows, those far from the mean."""
     if "outliers" in model.fit_report and model.train_targets.shape == poses.shape:
         is_out = np.zeros(poses.shape[:-1], bool)
         for k in np.ndindex(poses.shape[:-2]):
             is_out[k][reduce(getitem, k, model.fit_report["outliers"])] = True
         return is_out
-    expected = model.predict(times, observation_noise=True)
+    expected = model.predict(stamps, observation_noise=True)
     residuals = group.difference(expected.mean, torch.tensor(poses).to(expected.mean))
     distances = (residuals * torch.linalg.solve(expected.covariance, residuals)).sum(-1)
     return as_array(distances) > chi2.isf(_OUTLIER_LEVEL, group.dim)

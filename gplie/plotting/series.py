@@ -12,14 +12,20 @@ from ..io.objects import as_array
 from .coordinates import Chart, one_series, spread
 
 # More marks than this only darken the picture.
-MOST_MARKS = 20_000
+_MOST_MARKS = 20_000
 OUTLIER_LOOK: dict[str, Any] = {"color": "C3", "markersize": 5, "mew": 0.9, "zorder": 5, "label": "outlier"}
 _GAP_IN_STEPS = 5
 _MOST_GAPS = 500
 
 
 def thin(count: int) -> slice:
-    return slice(None, None, 1 + count // MOST_MARKS)
+    return slice(None, None, 1 + count // _MOST_MARKS)
+
+
+def _thin_in_time(times: np.ndarray) -> np.ndarray:
+    """Rows of sorted times to draw. Thinning by count alone would skip the few rows inside a gap."""
+    evenly = np.searchsorted(times, np.linspace(times[0], times[-1], _MOST_MARKS))
+    return np.union1d(np.arange(len(times))[thin(len(times))], evenly)
 
 
 def plot_series(
@@ -53,15 +59,16 @@ def plot_series(
     origin = times[0] if abs(times[0]) > 10 * np.ptp(times) else 0.0
 
     def draw(at: np.ndarray, values: np.ndarray, style: str, **look: Any) -> None:
-        for ax, column in zip(axes, values.T, strict=True):
-            ax.plot(at[thin(len(at))] - origin, column[thin(len(at))], style, **look)
+        few = _thin_in_time(at)
+        for ax, column in zip(axes, values[few].T, strict=True):
+            ax.plot(at[few] - origin, column, style, **look)
 
     def beside_curve(at: np.ndarray, others: np.ndarray) -> np.ndarray:
         return chart(others, np.stack([np.interp(at, times, column) for column in chart.path.T], 1))
 
     draw(times, chart.path, "-", color="C0", linewidth=1.2, zorder=3, label="mean")
     if covariance is not None:
-        few = thin(len(times))
+        few = _thin_in_time(times)
         mean = chart.path[few]
         variance = spread(group, poses[few], as_array(covariance)[rows[few]], lambda g: chart(g, mean))
         half = 2 * np.sqrt(np.einsum("nii->ni", variance))
