@@ -206,6 +206,15 @@ def test_a_fitted_and_updated_batch(round_trip):
     assert str(loaded.summary()) == str(model.summary())
 
 
+def test_companions_share_a_file(path):
+    turns, moves = small(), small(gplie.Euclidean(3))
+    gplie.save(turns, path, companions={"moves": moves})
+    assert contents(gplie.load(path)) == contents(turns)
+    assert contents(gplie.load(path, companion="moves")) == contents(moves)
+    with pytest.raises(ValueError, match="no model of 'moves'"):
+        gplie.load(FIXTURE, companion="moves")
+
+
 def test_the_file_of_version_one_still_loads():
     model, expected = gplie.load(FIXTURE), json.loads(FIXTURE.with_suffix(".json").read_text())
     posterior = model.predict(pd.to_datetime(expected["times"]))

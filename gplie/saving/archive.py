@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..io.sheet import staged
+from ..io.staging import staged
 
 VERSION = 1
 MOST_BYTES = 8 * 2**30

@@ -20,45 +20,50 @@ from .codec import Decoder, Encoder
 _PARTS = ("covar_module", "likelihood", "prior_group", "mean_velocity", "intensity", "fit_report")
 
 
-def save(model: LieGP, path: str | Path, *, supplied: Mapping[str, Any] | None = None) -> None:
+def save(
+    model: LieGP,
+    path: str | Path,
+    *,
+    supplied: Mapping[str, Any] | None = None,
+    companions: Mapping[str, LieGP] | None = None,
+) -> None:
     """Writes a model with its observations. The file appears whole or not at all, and holds no code.
 
     `supplied` names the parts that are your own code, such as a tuning function or a kernel class's
     instance. The file keeps each name, and a module's parameters and buffers; `load` needs the same names.
+    `companions` are more models for the same file, by name, such as that of a skeleton's translations.
     """
-    if type(model) is not LieGP:
-        raise TypeError(
-            f"gplie.save takes a LieGP, not a subclass or another model; got {type(model).__name__}. "
-            "Save its state_dict instead."
-        )
-    encode, recording = Encoder(supplied or {}), model.recording
-    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    parts = {name: getattr(model, name) for name in _PARTS} | {
-        "other_likelihoods": list(model.other_likelihoods),
-        "clock": (recording.clock.origin, recording.clock.unit),
-        "series": list(map(tuple, recording.series)),
-        "initial_path": recording.initial_path,
-        "training": {name: module.training for name, module in model.named_modules()},
-    }
-    content = {
-        "written_by": __version__,
-        "parts": {name: encode(part, f"model.{name}") for name, part in parts.items()},
-        "tensors": {name: encode(tensor, name) for name, tensor in tensors},
-        "objects": encode.modules,
-    }
+    encode = Encoder(supplied or {})
+    main = _describe(model, encode)
+    others = {name: _describe(other, encode) for name, other in (companions or {}).items()}
     try:
-        _build(content, encode.arrays, supplied or {})
+        for description in (main, *others.values()):
+            _build(description, encode.modules, encode.arrays, supplied or {})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"This model would not load again: {error} Give a module that you have changed in supplied=."
         ) from error
+    content = {"written_by": __version__, **main, "objects": encode.modules, "companions": others}
     archive.write(Path(path), content, encode.arrays)
 
 
-def load(path: str | Path, *, device: Any = "cpu", supplied: Mapping[str, Any] | None = None) -> LieGP:
-    """Reads a model that `save` wrote. No code in the file can run. `supplied` is as in `save`."""
+def load(
+    path: str | Path,
+    *,
+    device: Any = "cpu",
+    supplied: Mapping[str, Any] | None = None,
+    companion: str | None = None,
+) -> LieGP:
+    """Reads a model that `save` wrote, or one of its companions. No code in the file can run.
+
+    `supplied` is as in `save`.
+    """
     try:
-        model = _build(*archive.read(Path(path)), supplied or {})
+        header, arrays = archive.read(Path(path))
+        descriptions = {None: header, **header.get("companions", {})}
+        if companion not in descriptions:
+            raise Refusal(f"{path} has no model of {companion!r} beside its main one.")
+        model = _build(descriptions[companion], header["objects"], arrays, supplied or {})
     except (Refusal, FileNotFoundError, IsADirectoryError, PermissionError):
         raise
     except Exception as error:
@@ -67,19 +72,40 @@ def load(path: str | Path, *, device: Any = "cpu", supplied: Mapping[str, Any] |
     return model.to(device)
 
 
+def _describe(model: LieGP, encode: Encoder) -> dict[str, Any]:
+    if type(model) is not LieGP:
+        raise TypeError(
+            f"gplie.save takes a LieGP, not a subclass or another model; got {type(model).__name__}. "
+            "Save its state_dict instead."
+        )
+    recording = model.recording
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    parts = {name: getattr(model, name) for name in _PARTS} | {
+        "other_likelihoods": list(model.other_likelihoods),
+        "clock": (recording.clock.origin, recording.clock.unit),
+        "series": list(map(tuple, recording.series)),
+        "initial_path": recording.initial_path,
+        "training": {name: module.training for name, module in model.named_modules()},
+    }
+    return {
+        "parts": {name: encode(part, f"model.{name}") for name, part in parts.items()},
+        "tensors": {name: encode(tensor, name) for name, tensor in tensors},
+    }
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
-def _build(content: Mapping[str, Any], arrays: Any, supplied: Mapping[str, Any]) -> LieGP:
-    decode = Decoder(content["objects"], arrays, supplied)
-    parts = {name: decode(part) for name, part in content["parts"].items()}
+def _build(description: Mapping[str, Any], objects: Any, arrays: Any, supplied: Mapping[str, Any]) -> LieGP:
+    decode = Decoder(objects, arrays, supplied)
+    parts = {name: decode(part) for name, part in description["parts"].items()}
     series = [Series(*own) for own in parts["series"]]
     names = ("likelihood", "covar_module", "mean_velocity", "prior_group", "initial_path")
     model = LieGP(*series[0], **{name: parts[name] for name in names})
     for own, likelihood in zip(series[1:], parts["other_likelihoods"], strict=True):
         model.add_sensor(*own, likelihood)
     model.intensity, model.fit_report = parts["intensity"], parts["fit_report"]
-    model.to(decode(content["tensors"]["_like"]).dtype)
-    _restore_tensors(model, content["tensors"], decode)
+    model.to(decode(description["tensors"]["_like"]).dtype)
+    _restore_tensors(model, description["tensors"], decode)
     # The constructor has checked the rows, but also normalised them again.
     model._recording = Recording(Clock(*parts["clock"]), tuple(series), parts["initial_path"])
     for name, is_training in parts["training"].items():
@@ -97,5 +123,5 @@ def _restore_tensors(model: LieGP, entries: Mapping[str, Any], decode: Decoder) 
         if own not in (*module._parameters, *module._buffers):
             raise ValueError(f"{type(module).__name__} has no tensor {name}.")
         setattr(module, own, made.setdefault(index, decode(entry)))
-    for name in model.state_dict().keys() - entries.keys():
-        raise ValueError(f"The file has no tensor {name}.")
+    if absent := model.state_dict().keys() - entries.keys():
+        raise ValueError(f"The file has no tensor {min(absent)}.")
