@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 from typer.testing import CliRunner
 
 import gplie
-from gplie.cli import app, demo, shell
+from gplie.cli import app, demo, options, shell
 from gplie.inference import ConvergenceError
 
 from .paths import lie_gp, travelling
@@ -108,17 +108,44 @@ def test_many_files_are_one_batch_and_each_has_its_own_noise():
         ]
 
 
-def test_a_skeleton():
-    def frames(t):
-        return np.sin(t[:, None] * np.linspace(0.5, 1.4, 10)) * [1, 1, 1, 200, *[40] * 6]
+BVH_NOISE = np.array([NOISE] * 3 + [1.0] * 7)
 
-    noise = np.array([NOISE] * 3 + [1.0] * 7)
-    rows = frames(TIMES) + noise * np.random.default_rng(0).normal(size=(200, 10))
-    np.savetxt("in.bvh", rows, header=HIERARCHY + "MOTION\nFrames: 200\nFrame Time: 0.05", comments="")
+
+def frames(t):
+    return np.sin(t[:, None] * np.linspace(0.5, 1.4, 10)) * [1, 1, 1, 200, *[40] * 6]
+
+
+def write_skeleton(name, times, seed=0):
+    rows = frames(times) + BVH_NOISE * np.random.default_rng(seed).normal(size=(len(times), 10))
+    np.savetxt(name, rows, header=f"{HIERARCHY}MOTION\nFrames: {len(times)}\nFrame Time: 0.05", comments="")
+
+
+def read_frames(name):
+    return np.loadtxt(Path(name).read_text().split("Frame Time:")[1].splitlines()[1:])
+
+
+def test_a_skeleton():
+    write_skeleton("in.bvh", TIMES)
     run("smooth in.bvh -o out.bvh --rate 40")
-    head, text = Path("out.bvh").read_text().split("Frames: 399\nFrame Time: 0.025\n")
-    assert head == HIERARCHY + "MOTION\n"
-    assert rms((np.loadtxt(text.splitlines()) - frames(np.arange(399) / 40)) / noise) < 0.55
+    assert Path("out.bvh").read_text().startswith(HIERARCHY + "MOTION\nFrames: 399\nFrame Time: 0.025\n")
+    assert rms((read_frames("out.bvh") - frames(np.arange(399) / 40)) / BVH_NOISE) < 0.55
+
+
+def test_a_skeletons_model_is_saved_and_reused(monkeypatch):
+    write_skeleton("in.bvh", TIMES)
+    write_skeleton("later.bvh", 3 + TIMES[:150], seed=1)
+    run("fit in.bvh -o actor.gplie")
+    run("smooth in.bvh -o fitted.bvh")
+    monkeypatch.setattr(gplie, "fit", None)
+    run("smooth in.bvh later.bvh -o out --model actor.gplie")
+    assert rms((read_frames("out/in.bvh") - read_frames("fitted.bvh")) / BVH_NOISE) < 1e-3
+    errors = (read_frames("out/later.bvh") - frames(3 + TIMES[:150])) / BVH_NOISE
+    assert rms(errors[:, :3]) < 0.55 and rms(errors[:, 3:]) < 0.55
+    assert gplie.load("actor.gplie", companion="translations").fit_report["joints"] == ["hip"]
+    Path("other.bvh").write_text(Path("in.bvh").read_text().replace("elbow", "knee"))
+    assert (
+        "other joints: hip, left arm, elbow" in run("smooth other.bvh -o x.bvh --model actor.gplie", 2).stderr
+    )
 
 
 @pytest.mark.parametrize("bag", ["ros1"], indirect=True)
@@ -158,6 +185,19 @@ def test_a_saved_model_is_reused_without_a_fit(monkeypatch):
         ("a.csv -o rig.gplie --format csv --model rig.gplie", "is an input"),
     ):
         assert message in run(f"smooth {line}", 2).stderr
+
+
+@pytest.mark.parametrize("old_outlier", [0, 15])
+def test_a_reused_model_sets_new_outliers_aside(old_outlier):
+    table = pd.read_csv("a.csv")
+    for name, rows, jumps in (("old.csv", [100], old_outlier), ("new.csv", [60, 140], [170, 12])):
+        wild = table.copy()
+        wild.loc[rows, "heading_deg"] += jumps
+        wild.to_csv(name, index=False)
+    run("fit old.csv -o rig.gplie")
+    report = json.loads(run("smooth new.csv -o out.csv --model rig.gplie --json --plot p.png").stdout)
+    assert np.abs(heading_errors("out.csv")[5:-5]).max() < NOISE
+    assert report["files"][0]["outliers"] == [60, 140]
 
 
 def test_bursts_carry_over_to_another_file_as_their_mean_power():
@@ -254,7 +294,9 @@ def test_help_has_examples_and_loads_nothing_heavy(command):
 
 
 def test_every_hint_is_an_option():
-    assert set(shell._HINTS) == {field.name for field in fields(gplie.io.Hints)}
+    assert {field.name for field in fields(options.Reading)} == {
+        field.name for field in fields(gplie.io.Hints)
+    }
 
 
 def test_the_demos_body_keeps_its_angular_momentum_and_tumbles():

@@ -20,7 +20,7 @@ import gplie
 from ..groups import Group
 from ..inference import ConvergenceError
 from ..io import Trajectory
-from .outputs import files_of, parts_of
+from .inputs import parts_of, path_of
 from .reuse import reuse
 
 _POSES_AT_ONCE = 200_000
@@ -65,13 +65,8 @@ class Batch:
         whole = {field: torch.cat(parts, -2) for field, parts in pieces.items()}
         whole["mean"] = self.group.align_signs(whole["mean"])
         for place, k in enumerate(self.members):
-            yield (
-                k,
-                {
-                    field: self.share(values, place)[..., : len(times[k]), :]
-                    for field, values in whole.items()
-                },
-            )
+            count = len(times[k])
+            yield k, {field: self.share(values, place)[..., :count, :] for field, values in whole.items()}
 
     def sample(self, times: Sequence[np.ndarray], count: int) -> Iterator[tuple[int, Tensor]]:
         """Each member's joint paths (count, ..., M, width)."""
@@ -95,8 +90,8 @@ def fit_batches(tracks: Sequence[Trajectory], device: str, saved: Path | None = 
     batches: dict[Any, dict[int, Trajectory]] = defaultdict(dict)
     for k, track in enumerate(tracks):
         for part in parts_of(track):
-            size = int(math.log(longest / len(part.times), _MOST_PADDING))
-            batches[part.group, size, k if part.poses.ndim > 2 else None][k] = part
+            length_class = int(math.log(longest / len(part.times), _MOST_PADDING))
+            batches[part.group, length_class, k if part.poses.ndim > 2 else None][k] = part
     fitted = []
     for members in batches.values():
         parts = list(members.values())
@@ -109,10 +104,11 @@ def fit_batches(tracks: Sequence[Trajectory], device: str, saved: Path | None = 
             padded = [noise[torch.arange(times.shape[-1]).clamp(max=len(noise) - 1)] for noise in noises]
             options["covariance"] = torch.stack(padded).squeeze(0).to(where)
         times, poses = times.to(where), poses.to(where)
+        fit: Any = partial(reuse, saved, parts[0].names) if saved else gplie.fit
         try:
-            model = (partial(reuse, saved) if saved else gplie.fit)(times, poses, parts[0].group, **options)
+            model = fit(times, poses, parts[0].group, **options)
         except (ValueError, ConvergenceError) as error:
-            error.add_note(", ".join(str(files_of(tracks[k])[0]) for k in members))
+            error.add_note(", ".join(str(path_of(tracks[k])) for k in members))
             raise
         fitted.append(Batch(model, list(members), times, poses, parts[0].group))
     return fitted

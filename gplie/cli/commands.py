@@ -1,12 +1,13 @@
 """The commands' arguments and help. Each imports its work when it runs, so that help needs no torch."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from .. import __version__
+from .options import Device, KnownNoise, Model, Plot, Reading, Seed, Sources, Writing
 from .shell import Report, command
 
 app = typer.Typer(
@@ -16,30 +17,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-
-Inputs = Annotated[
-    list[Path], Argument(metavar="IN...", help="TUM, KITTI, EuRoC, CSV or BVH files, or ROS bags.")
-]
-Output = Annotated[
-    str, Option("--output", "-o", metavar="OUT", help="The file to write, or a folder for many.")
-]
-Rate = Annotated[float | None, Option("--rate", metavar="HZ", help="Write poses at this even rate.")]
-At = Annotated[Path | None, Option("--at", metavar="FILE", help="Write poses at the stamps in this file.")]
-AtUnit = Annotated[
-    str | None, Option(metavar="UNIT", help="The unit of the stamps of --at: s, ms, us or ns.")
-]
-Format = Annotated[
-    str | None,
-    Option("--format", metavar="NAME", help="Write tum, kitti, euroc, csv or bvh, whatever the suffix."),
-]
-Plot = Annotated[Path | None, Option(metavar="FILE", help="Save a picture of the fit: .png, .pdf or .svg.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Allow an output to replace an input.")]
-KnownNoise = Annotated[bool, Option("--known-noise", help="Take the noise from a bag's covariances.")]
-Model = Annotated[
-    Path | None, Option(metavar="FILE", help="Use this model from `gplie fit -o`, and learn nothing.")
-]
-Device = Annotated[str, Option(metavar="NAME", help="Where to compute: cpu, cuda, cuda:1.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of the random numbers.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -66,20 +43,16 @@ def main(
 @app.command()
 @command
 def smooth(
-    inputs: Inputs,
-    output: Output,
-    hints: dict[str, Any],
-    rate: Rate = None,
-    at: At = None,
-    at_unit: AtUnit = None,
+    sources: Sources,
+    writing: Writing,
     velocity: Annotated[bool, Option("--velocity", help="Add body-frame velocities.")] = False,
     std: Annotated[bool, Option("--std", help="Add body-frame standard deviations.")] = False,
     plot: Plot = None,
     model: Model = None,
-    form: Format = None,
-    overwrite: Overwrite = False,
     known_noise: KnownNoise = False,
     device: Device = "cpu",
+    *,
+    reading: Reading,
 ) -> Report:
     """Learn the motion and the noise, and write smoothed poses.
 
@@ -92,17 +65,18 @@ def smooth(
       gplie smooth logs/*.csv -o smoothed/
       gplie smooth today.txt -o smooth.txt --model rig.gplie
     """
-    from . import outputs, runs
+    from . import runs
+    from .inputs import read_inputs
 
-    request = outputs.Request(output, form, rate, at, at_unit, overwrite)
-    return runs.smooth(runs.read(inputs, hints, known_noise, model), request, velocity, std, plot, device)
+    return runs.smooth(
+        read_inputs(sources, reading, known_noise, model), writing, velocity, std, plot, device
+    )
 
 
 @app.command()
 @command
 def fit(
-    inputs: Inputs,
-    hints: dict[str, Any],
+    sources: Sources,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="MODEL", help="Save the model, for --model and gplie.load."),
@@ -110,6 +84,8 @@ def fit(
     plot: Plot = None,
     known_noise: KnownNoise = False,
     device: Device = "cpu",
+    *,
+    reading: Reading,
 ) -> Report:
     """Learn the motion and the noise, and print them.
 
@@ -120,8 +96,9 @@ def fit(
       gplie fit logs/*.csv --json
     """
     from . import runs
+    from .inputs import read_inputs
 
-    return runs.fit(runs.read(inputs, hints, known_noise), output, plot, device)
+    return runs.fit(read_inputs(sources, reading, known_noise), output, plot, device)
 
 
 @app.command()
@@ -130,7 +107,6 @@ def compare(
     source: Annotated[
         Path, Argument(metavar="IN", help="A TUM, KITTI, EuRoC, CSV or BVH file, or a ROS bag.")
     ],
-    hints: dict[str, Any],
     gap: Annotated[float | None, Option(metavar="SECONDS", help="How long each held-out gap lasts.")] = None,
     horizon: Annotated[float | None, Option(metavar="SECONDS", help="How far ahead to forecast.")] = None,
     priors: Annotated[
@@ -140,6 +116,8 @@ def compare(
     output: Annotated[Path | None, Option("--output", "-o", metavar="CSV", help="Save the table.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Save a chart: .png, .pdf or .svg.")] = None,
     device: Device = "cpu",
+    *,
+    reading: Reading,
 ) -> Report:
     """Score Lie and Euclidean priors on held-out poses.
 
@@ -149,30 +127,27 @@ def compare(
       gplie compare 00.txt --times times.txt --horizon 2 -o scores.csv
       gplie compare groundtruth.txt --prior automatic --prior quaternion
     """
-    from . import comparing, runs
+    from . import comparing
+    from .inputs import read_inputs
 
-    (track,) = runs.read([source], hints, False).tracks
-    return comparing.run(track, output, plot, device, priors=priors, gap=gap, horizon=horizon, folds=folds)
+    inputs = read_inputs([source], reading)
+    return comparing.run(inputs, output, plot, device, priors=priors, gap=gap, horizon=horizon, folds=folds)
 
 
 @app.command()
 @command
 def sample(
-    inputs: Inputs,
-    output: Output,
-    hints: dict[str, Any],
+    sources: Sources,
+    writing: Writing,
     count: Annotated[
         int, Option("--count", "-n", min=1, max=10_000, metavar="N", help="How many paths.")
     ] = 1,
     seed: Seed = 0,
-    rate: Rate = None,
-    at: At = None,
-    at_unit: AtUnit = None,
     model: Model = None,
-    form: Format = None,
-    overwrite: Overwrite = False,
     known_noise: KnownNoise = False,
     device: Device = "cpu",
+    *,
+    reading: Reading,
 ) -> Report:
     """Write whole paths that could have given the data.
 
@@ -183,10 +158,10 @@ def sample(
       gplie sample groundtruth.txt -o path.txt -n 10
       gplie sample heading.csv -o path.csv --rate 50 --seed 3
     """
-    from . import outputs, runs
+    from . import runs
+    from .inputs import read_inputs
 
-    request = outputs.Request(output, form, rate, at, at_unit, overwrite, count)
-    return runs.sample(runs.read(inputs, hints, known_noise, model), request, seed, device)
+    return runs.sample(read_inputs(sources, reading, known_noise, model), writing, count, seed, device)
 
 
 @app.command()

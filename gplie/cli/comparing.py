@@ -11,30 +11,28 @@ import pandas as pd
 from ..comparison import compare, ties
 from ..comparison.scores import SCORES, task_title
 from ..comparison.split import TASKS
-from ..io import Trajectory
-from ..io.sheet import staged
+from ..io.staging import staged
 from .batches import find_device
-from .outputs import check_new, check_picture, files_of, save_picture
+from .inputs import Inputs, path_of, title_of
+from .outputs import check_new
+from .pictures import check_picture, save_picture
 from .shell import Report
 
 
-def run(track: Trajectory, output: Path | None, plot: Path | None, device: str, **options: Any) -> Report:
-    inputs, where = files_of(track), find_device(device)
+def run(inputs: Inputs, output: Path | None, plot: Path | None, device: str, **options: Any) -> Report:
+    (track,), where = inputs.tracks, find_device(device)
     if output is not None:
-        check_new(output, inputs, "table")
+        check_new(output, inputs.files, "table")
     if plot is not None:
-        check_picture(plot, [*inputs, *filter(None, [output])])
+        check_picture(plot, [*inputs.files, *filter(None, [output])])
     # Of a skeleton, only the first joint's rotation is compared.
-    poses, title = (
-        track.poses.reshape(-1, *track.poses.shape[-2:])[0],
-        ", ".join([inputs[0].name, *track.names[:1]]),
-    )
+    poses, title = track.poses.reshape(-1, *track.poses.shape[-2:])[0], title_of(track)
     try:
         table = compare(track.times.to(where), poses.to(where), track.group, **options)
         if table["note"].all():
             raise ValueError(table["note"].iloc[0])
     except ValueError as error:
-        error.add_note(str(inputs[0]))
+        error.add_note(str(path_of(track)))
         raise
     if output is not None:
         with staged(output) as draft:
@@ -45,7 +43,7 @@ def run(track: Trajectory, output: Path | None, plot: Path | None, device: str, 
         save_picture(plot_comparison(table)[0, 0].figure, title, plot)
     tied = ties(table)
     data = {
-        "input": str(inputs[0]),
+        "input": str(path_of(track)),
         "group": repr(track.group),
         "gap": table.attrs["gap"],
         "horizon": table.attrs["horizon"],

@@ -17,7 +17,7 @@ import gplie
 from ..io.objects import as_array
 from ..plotting import plot_path, plot_series
 from .batches import find_device
-from .outputs import check_picture, save_picture
+from .pictures import check_picture, save_picture
 from .shell import Report
 
 INERTIA = np.array([1.0, 2.0, 2.6])

@@ -12,7 +12,8 @@ from ..io.objects import tangent_names
 from ..io.tabular import TableSource
 from ..io.write import keeps_other_columns
 from .batches import Batch
-from .outputs import Target, files_of
+from .inputs import path_of
+from .outputs import Target
 from .shell import Report
 
 
@@ -60,7 +61,7 @@ def _input(track: Trajectory) -> dict[str, Any]:
         if layout.encoding.has_angles:
             used[-1] += " (as degrees)" if layout.encoding.degrees else " (as radians)"
     return {
-        "input": str(files_of(track)[0]),
+        "input": str(path_of(track)),
         "format": source and source.format,
         "group": repr(track.group),
         "poses": len(track.times),
@@ -77,7 +78,7 @@ def _input(track: Trajectory) -> dict[str, Any]:
 def _model(batch: Batch, tracks: Sequence[Trajectory]) -> dict[str, Any]:
     summary = batch.model.summary()
     return {
-        "inputs": [str(files_of(tracks[k])[0]) for k in batch.members],
+        "inputs": [str(path_of(tracks[k])) for k in batch.members],
         "prior": summary.prior,
         "hyperparameters": {name: value.tolist() for name, value in summary.values.items()},
         "summary": str(summary),
