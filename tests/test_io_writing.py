@@ -148,6 +148,12 @@ def test_a_failed_write_leaves_the_old_file(track, tmp_path, monkeypatch):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.txt", "old")]
 
 
+def test_a_private_file_stays_private(track, tmp_path):
+    (tmp_path / "out.txt").touch(0o600)
+    write_trajectory(tmp_path / "out.txt", track)
+    assert (tmp_path / "out.txt").stat().st_mode & 0o777 == 0o600
+
+
 def test_formats_refuse_what_they_cannot_hold(track, tmp_path):
     with pytest.raises(ValueError, match="hold poses in SE3"):
         write_trajectory(tmp_path / "a.tum", Trajectory(track.times, track.poses[:, 3:], gplie.SO3()))

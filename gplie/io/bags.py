@@ -11,7 +11,7 @@ import torch
 
 from ..groups import SE3
 from .encoding import Encoding
-from .stamps import Stamps
+from .stamps import SURELY_NANOSECONDS, Stamps
 from .table import refuse
 from .trajectory import Source, Trajectory
 
@@ -98,9 +98,11 @@ def _record(message: Any, received: int) -> tuple[int, list[float], Any]:
         covariance = getattr(message.pose, "covariance", None)
         pose = getattr(message.pose, "pose", message.pose)
         p, q = pose.position, pose.orientation
-    # A publisher that leaves its header unstamped has only the recorder's clock.
+    # A publisher that leaves its header unstamped has only the recorder's clock. In simulated time, 0 is a stamp.
     stamp = message.header.stamp.sec * 10**9 + message.header.stamp.nanosec
-    return stamp if stamp or received < 10**17 else received, [p.x, p.y, p.z, q.x, q.y, q.z, q.w], covariance
+    if not stamp and received >= SURELY_NANOSECONDS:
+        stamp = received
+    return stamp, [p.x, p.y, p.z, q.x, q.y, q.z, q.w], covariance
 
 
 def _in_body_frame(covariances: np.ndarray, poses: np.ndarray) -> torch.Tensor | None:

@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-FORMATS = ("tum", "kitti", "euroc", "csv", "bvh")
+_POSITIONAL_FORMATS = ("tum", "kitti", "euroc")
+FORMATS = (*_POSITIONAL_FORMATS, "csv", "bvh")
 # Each unit as a power of ten of a second.
 TIME_UNITS = {"s": 0, "ms": -3, "us": -6, "ns": -9}
 
@@ -50,7 +51,7 @@ class Hints:
     topic: str | None = None
 
     def __post_init__(self) -> None:
-        check_choice("input format", self.input_format, FORMATS[:3])
+        check_choice("input format", self.input_format, _POSITIONAL_FORMATS)
         check_choice("time unit", self.time_unit, [*TIME_UNITS, "hhmm"])
         check_choice("angle unit", self.angle_unit, ("rad", "deg"))
         check_choice("quaternion order", self.quaternion, ("xyzw", "wxyz"))

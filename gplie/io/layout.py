@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .encoding import POSITION, ROTATIONS, Encoding
-from .hints import Hints
+from .hints import TIME_UNITS, Hints
 from .names import ROLES, TIME_ROLES, find_roles, header_names, is_unit, stack_names, unit_of
 from .stamps import SURELY_NANOSECONDS
 from .table import NUMBER, Table, cells_of, is_comment
@@ -125,7 +125,7 @@ def time_columns(names: Sequence[str], hints: Hints, source: str) -> tuple[dict[
     unit = unit_of(names[time["t"]]) if "t" in time else None
     if "date" in time and time["date"] == time["t"] and not unit:
         return {"t": time["t"]}, hints.time_unit or "date"
-    if unit not in (None, "s", "ms", "us", "ns") and not hints.time_unit:
+    if unit not in (None, *TIME_UNITS) and not hints.time_unit:
         raise ValueError(f"{source}: the unit of {names[time['t']]!r} is not s, ms, us or ns. Convert it.")
     return time, hints.time_unit or unit
 

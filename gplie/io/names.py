@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .encoding import POSITION, ROTATIONS
+from .hints import TIME_UNITS
 from .table import cells_of, is_value
 
 TIME_ROLES = ("t", "date", "nsec")
@@ -70,7 +71,7 @@ def is_unit(name: str) -> bool:
 def _role(name: str) -> tuple[int, str] | None:
     words, unit = _words_and_unit(name)
     text = " ".join(words)
-    if not words and unit in ("s", "ms", "us", "ns"):
+    if not words and unit in TIME_UNITS:
         return 2, "t"
     for rank, (pattern, role) in enumerate(_PATTERNS):
         if (match := re.fullmatch(pattern, text)) and not _DERIVED.search(text):

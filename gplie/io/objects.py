@@ -33,7 +33,7 @@ def to_poses(value: Any, group: Group | None = None) -> tuple[Tensor, Group]:
     found: Group
     if isinstance(value, transform.Rotation):
         poses, found = value.as_quat(), SO3()
-    elif type(value).__name__ == "RigidTransform":  # SciPy has it from 1.16 on.
+    elif isinstance(value, transform.RigidTransform):
         poses, found = np.concatenate([value.translation, value.rotation.as_quat()], -1), SE3()
     else:
         return _from_matrices(as_array(value), group)
@@ -57,7 +57,7 @@ def _from_matrices(matrices: np.ndarray, group: Group | None) -> tuple[Tensor, G
 
 
 def to_scipy(poses: Any, group: Group) -> Any:
-    """A `Rotation` of poses in SO(3), or a `RigidTransform` (SciPy 1.16 or later) of poses in SE(3)."""
+    """A `Rotation` of poses in SO(3), or a `RigidTransform` of poses in SE(3)."""
     values = as_array(poses)
     if group not in (SO3(), S3(), SE3(), SE3().decoupled) or values.shape[-1:] != (group.width,):
         raise ValueError(f"SciPy holds elements of SO3() and SE3(), got shape {values.shape} in {group}.")

@@ -1,13 +1,10 @@
-"""Turns columns into delimited text, and puts files in place whole or not at all."""
+"""Turns columns into delimited text."""
 
 from __future__ import annotations
 
 import re
-import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -70,26 +67,3 @@ def text_line(cells: Sequence[str], separator: str) -> str:
     """Names as one line, whatever they hold."""
     flat = np.array([" ".join(cell.splitlines()) for cell in cells], dtype=object)
     return separator.join(as_text(flat, separator))
-
-
-def check_target(path: Path, inputs: Sequence[Path] = ()) -> None:
-    """Refuses an output that could not be written, or that is one of the inputs."""
-    if not path.parent.is_dir():
-        raise ValueError(f"{path}: the folder {path.parent} does not exist.")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a regular file. Name a file to write.")
-    if path.exists() and any(file.exists() and path.samefile(file) for file in inputs):
-        raise ValueError(f"{path} is an input. Write to another file, or give --overwrite to replace it.")
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A file to write to, which takes the place of `path` if the block ends without an error."""
-    check_target(path)
-    path = path.resolve()
-    draft = path.with_name(f".gplie-{secrets.token_hex(6)}{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

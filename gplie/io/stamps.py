@@ -16,8 +16,10 @@ from .hints import TIME_UNITS
 from .table import NUMBER, Where, refuse, to_numbers
 
 MOST_POSES = 10_000_000
-# As seconds, the first is the year 2255. As microseconds, the second is the year 5138.
-_TOO_LATE_FOR_SECONDS, SURELY_NANOSECONDS = 9e9, 1e17
+# The year 2255, which nanoseconds in an int64 still reach.
+LATEST_SECOND = 9e9
+# As microseconds, this would be the year 5138.
+SURELY_NANOSECONDS = 1e17
 _decimals = np.frompyfunc(Decimal, 1, 1)
 _plain = np.frompyfunc(format, 2, 1)
 
@@ -117,7 +119,7 @@ def parse_stamps(
     unit = unit or ("ns" if np.median(np.abs(values)) >= SURELY_NANOSECONDS else "s")
     seconds = values / 10.0 ** -TIME_UNITS[unit]
     cause = "--time-unit says whether stamps are seconds (s), ms, us or nanoseconds (ns)."
-    late = np.abs(seconds) > _TOO_LATE_FOR_SECONDS
+    late = np.abs(seconds) > LATEST_SECOND
     refuse(late, where, lambda k: f"{digits[k]} is too large for a time in {unit}. {cause}")
     if unit == "ns":
         # Whole nanoseconds have more digits than float64, and would otherwise be rounded twice.

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -134,8 +135,8 @@ class Table:
         """Where a row of the body is, counting blank ones."""
         if '"' in self.body and self.separator != " ":
             reader = csv.reader(io.StringIO(self.body), delimiter=self.separator, skipinitialspace=True)
-            for _ in zip(range(row), reader, strict=False):
-                pass
+            # A quoted cell can span lines, so the reader counts them.
+            list(islice(reader, row))
             row = reader.line_num
         return f"{self.path}, line {len(self.preamble) + row + 1}"
 

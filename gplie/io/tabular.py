@@ -13,7 +13,7 @@ import torch
 
 from .hints import Hints
 from .layout import Header, Layout, find_header, table_layout, time_columns
-from .stamps import Stamps, parse_stamps
+from .stamps import LATEST_SECOND, Stamps, parse_stamps
 from .table import Table, Where, read_text, refuse, to_numbers
 from .trajectory import Source, Trajectory
 
@@ -98,7 +98,7 @@ def find_stamps(
 ) -> tuple[Stamps, tuple[Path, ...]]:
     """The stamps from the table, a rate or a file of times, and that file."""
     name = path or "The DataFrame"
-    if len(layout.time) and (hints.times or hints.input_rate):
+    if layout.time and (hints.times or hints.input_rate):
         raise ValueError(f"{name} has a time column, so it takes neither --times nor --input-rate.")
     if layout.time:
         return _stamps(cells, layout.time, layout.time_unit, hints, where, decimal), ()
@@ -128,7 +128,9 @@ def _stamps(
     if "nsec" in time:
         whole, part = (to_numbers(cells.iloc[:, time[role]], where) for role in ("t", "nsec"))
         refuse(
-            ~(np.abs(whole) + part / 1e9 < 9e9) | (whole % 1 != 0), where, lambda k: "the time is not valid."
+            ~(np.abs(whole) + part / 1e9 < LATEST_SECOND) | (whole % 1 != 0),
+            where,
+            lambda k: "the time is not valid.",
         )
         return Stamps.from_nanoseconds(whole.astype(np.int64) * 10**9 + part.astype(np.int64))
     if time.get("date", time["t"]) != time["t"] and ":" in str(column.iloc[0])[:3]:

@@ -17,7 +17,8 @@ from .encoding import ROTATIONS, Encoding
 from .hints import FORMATS, check_choice
 from .layout import STANDARD
 from .objects import as_array, element_names
-from .sheet import Sheet, as_text, check_target, staged, text_line, with_decimal
+from .sheet import Sheet, as_text, text_line, with_decimal
+from .staging import check_target, staged
 from .stamps import Stamps
 from .table import cells_of, is_comment
 from .tabular import TableSource, times_file
@@ -72,7 +73,7 @@ def lay_out(
         sheets = {path: Sheet(head, list(frames.T))}
     elif track.poses.ndim > 2:
         raise ValueError(f"{path}: a table holds one trajectory, not a batch. A skeleton is written as .bvh.")
-    elif isinstance(source, TableSource) and _fits(source, path, form, track):
+    elif isinstance(source, TableSource) and _can_reuse_layout(source, path, form, track):
         sheets = {path: _as_read(track, source, columns)}
     else:
         sheets = {path: _standard(track, form, columns)}
@@ -107,15 +108,14 @@ def keeps_other_columns(track: Trajectory, form: str, stamps: Stamps) -> bool:
     return source is not None and form in ("csv", source.format) and source.has_times(stamps.seconds)
 
 
-def _fits(source: TableSource, path: Path, form: str, track: Trajectory) -> bool:
-    """Whether the layout that was read can serve again."""
+def _can_reuse_layout(source: TableSource, path: Path, form: str, track: Trajectory) -> bool:
     needs_commas = form == "csv" and path.suffix.lower() == ".csv" != source.files[0].suffix.lower()
     if needs_commas and source.table.separator == " ":
         return False
     return (form, track.group) == (source.format, source.layout.encoding.group)
 
 
-def _with_names(names: list[str], more: Iterable[str], suffix: str = "_smoothed") -> list[str]:
+def _extend_names(names: list[str], more: Iterable[str], suffix: str = "_smoothed") -> list[str]:
     """Both lists, with a suffix on each new name that is taken."""
     names = list(names)
     for name in more:
@@ -131,9 +131,9 @@ def _standard(track: Trajectory, form: str, extra: Mapping[str, np.ndarray]) -> 
         names = ["t", *element_names(track.group)]
         columns = [stamps.text("s", stamps.style if stamps.style != "hhmm" else "clock"), *poses.T]
         if isinstance(source := track.source, TableSource) and keeps_other_columns(track, form, stamps):
-            names = _with_names(names, map(source.name, source.other_columns), "_input")
+            names = _extend_names(names, map(source.name, source.other_columns), "_input")
             columns += map(source.text, source.other_columns)
-        return Sheet(text_line(_with_names(names, extra), ",") + "\n", [*columns, *extra.values()], ",")
+        return Sheet(text_line(_extend_names(names, extra), ",") + "\n", [*columns, *extra.values()], ",")
     if track.group not in (SE3(), SE3().decoupled):
         raise ValueError(
             f"{form.upper()} files hold poses in SE3(), and these are in {track.group}. Use csv."
@@ -165,9 +165,9 @@ def _as_read(track: Trajectory, source: TableSource, extra: Mapping[str, np.ndar
     elif source.format != "kitti":
         columns[clock] = with_decimal(stamps.text("s"), table.decimal)
     kept = sorted(columns)
-    lines = [_inert(line, table.separator) for line in table.preamble]
+    lines = [_without_formulas(line, table.separator) for line in table.preamble]
     if extra or (kept != list(range(width)) and (source.header.lines or source.format == "csv")):
-        names = _with_names([source.name(k) if k >= 0 else "t" for k in kept], extra)
+        names = _extend_names([source.name(k) if k >= 0 else "t" for k in kept], extra)
         at = source.header.lines or range(len(lines), len(lines))
         commented = is_comment(lines[at.start]) if source.header.lines else source.format != "csv"
         mark = ("# " if table.separator == " " else "#") * commented
@@ -178,7 +178,7 @@ def _as_read(track: Trajectory, source: TableSource, extra: Mapping[str, np.ndar
     return Sheet(head, [*(columns[k] for k in kept), *extra.values()], table.separator, table.decimal)
 
 
-def _inert(line: str, separator: str) -> str:
+def _without_formulas(line: str, separator: str) -> str:
     """A line of the preamble as it was, unless a spreadsheet would run part of it."""
     cells = np.array(cells_of(line, separator), dtype=object)
     safe = as_text(cells, separator)
