@@ -22,7 +22,7 @@ docs: .venv/.docs
 
 # A wheel, a git URL and the oldest dependencies, each in a new environment outside the checkout.
 installs:
-	PYTHON=$(PYTHON) .ci/installs $(ARGS)
+	PYTHON="$(PYTHON)" .ci/installs $(ARGS)
 
 benchmark-tools: .venv/.benchmarks
 
