@@ -98,6 +98,21 @@ def test_batches_of_queries(scan, batch):
     assert_same(*twins(lambda k: GP(x, y, matern(k, batch_shape=THREE))), moments(queries), [queries])
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["RBFKernel", "PeriodicKernel"])
+@pytest.mark.parametrize("tolerance, noise", [(1e-8, 1e-4), (1e-10, 1e-6)])
+def test_the_posterior_error_of_a_series_kernel(scan, name, tolerance, noise):
+    x, queries, stock = data(300)[0], torch.linspace(-2, 8, 50), getattr(gpytorch.kernels, name)()
+    y = torch.linalg.cholesky(stock(x).to_dense() + noise * torch.eye(300)) @ torch.randn(300)
+    likelihood = GaussianLikelihood(noise_constraint=gpytorch.constraints.Positive())
+    likelihood.noise = torch.tensor(noise)
+    actual, expected = (
+        GP(x, y, kernel, likelihood).eval()(queries) for kernel in (kernels.convert(stock, tolerance), stock)
+    )
+    assert ((actual.mean - expected.mean) / expected.stddev).abs().max() < 50 * tolerance / noise
+    assert_close(actual.variance, expected.variance, rtol=50 * tolerance / noise, atol=0)
+
+
 def test_batch_of_targets_alone(scan):
     x, y = data(20)
     assert_same(*twins(lambda k: GP(x, y + torch.arange(3.0)[:, None], matern(k))), objective)
