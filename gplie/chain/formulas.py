@@ -8,8 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compiled.algebra import block, eye, pad_rows, solve
+from ..compiled.algebra import block, eye, pad_rows, scale_diagonal, solve
 from .model import Filtered, Sites
+
+# An update subtracts near equals when a state was far less sure before it. Raising that state's variance by its
+# rounding keeps the difference from turning negative.
+_ABOVE_ROUNDING = 1 + 2**-50
 
 
 def observe(site: Sites, matrix: Any) -> Any:
@@ -50,15 +54,14 @@ def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]
     if site.design is None:
         # The observed rows of (I − KH) P are R Kᵀ, in which nothing cancels.
         seen = noise @ gain
-        rest = (
-            covariance[..., rows:, rows:] - gain[..., :, rows:].mT @ cross[..., :, rows:]
-            if size > rows
-            else None
-        )
-        reduced = seen if rest is None else block([[seen], [block([[seen[..., :, rows:].mT, rest]])]])
+        reduced = seen
+        if size > rows:
+            rest = scale_diagonal(covariance[..., rows:, rows:], _ABOVE_ROUNDING)
+            rest = rest - gain[..., :, rows:].mT @ cross[..., :, rows:]
+            reduced = block([[seen], [block([[seen[..., :, rows:].mT, rest]])]])
     else:
         # Joseph's form in two stages. The second is zero but for the first's rounding, which it repairs.
-        reduced = covariance - gain.mT @ cross
+        reduced = scale_diagonal(covariance, _ABOVE_ROUNDING, site.design.shape[-1]) - gain.mT @ cross
         reduced = reduced - (_observe_columns(site, reduced) - gain.mT @ noise) @ gain
     filtered = Filtered(mean + gain.mT @ innovation, reduced, gain, precision, weighted)
     return filtered, innovation.mT @ weighted, pivots

@@ -51,6 +51,17 @@ def diagonal_matrix(column: Any) -> Any:
     return result
 
 
+def scale_diagonal(matrix: Any, factor: float, first: int = 0) -> Any:
+    """A copy with the diagonal entries from `first` on multiplied by `factor`."""
+    result = matrix.clone()
+    corner = result[..., first:, first:]
+    if not isinstance(matrix, Matrix):
+        corner.diagonal(dim1=-2, dim2=-1).mul_(factor)
+    elif first < matrix.shape[0]:
+        corner.diagonal()[...] = corner.diagonal() * factor
+    return result
+
+
 def block(grid: Sequence[Sequence[Any]]) -> Any:
     """Joins a grid of matrices. Batch axes of tensors broadcast."""
     if not isinstance(grid[0][0], Matrix):

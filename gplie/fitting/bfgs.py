@@ -57,7 +57,7 @@ def minimise(
         bend = (step * change).sum(1)[:, None, None]
         projector = identity - step[:, :, None] * change[:, None, :] / bend
         updated = projector @ curvature @ projector.mT + outer(step) / bend
-        is_better = is_moving & (trial_loss < loss)
+        is_better = is_moving & (trial_loss < loss) & trial_loss.isfinite()
         is_informative = (bend > 0) & (is_moving & trial_loss.isfinite())[:, None, None]
         is_informative &= updated.isfinite().all((1, 2), keepdim=True)
         curvature = torch.where(

@@ -15,15 +15,19 @@ from ..groups import Group
 from ..groups.formulas import Vector, scale
 from .indexing import take
 from .linearise import Linearisation, Problem, Reference, deviations
-from .prior import turn, unwound
-from .relaxation import Pace
+from .prior import bending_axes, turn, unwound
+from .relaxation import Memory, Pace
 
 # Converged means that no pose is further from the mode than this many of its standard deviations.
 _TOLERANCE = 2e-5
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
-_MOST_PASSES = 500
-# A likelihood that is not Gaussian can have a flat ridge, along which a sound search creeps for long.
-_PATIENCE = 4
+# The chain is the same after a turn this small, so a step that does not shrink then is the filter's rounding.
+_UNFELT_TURN = 1e-5
+_MOST_PASSES = 3000
+# The passes after which the search takes to quasi-Newton steps. Curvature that moves needs many plain ones.
+_PLAIN_PASSES, _PLAIN_PASSES_IF_LOCAL = 12, 100
+# No sound search takes a step of this many standard deviations once it has had its plain passes.
+_LOST = 1e4
 _LONGEST_TURN = 1.0
 _FASTEST_RATE = 0.01
 
@@ -52,10 +56,10 @@ class _Progress(NamedTuple):
     poses: Tensor
     velocities: Tensor
     size: Tensor
-    pace: Pace | None
+    pace: Pace | Memory | None
 
     def select(self, index: Tensor) -> _Progress:
-        pace = self.pace and Pace(*(field[index] for field in self.pace))
+        pace = self.pace and self.pace.select(index)
         return _Progress(
             self.members[index], self.poses[index], self.velocities[index], self.size[index], pace
         )
@@ -71,8 +75,8 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
     progress = _Progress(
         torch.arange(batch, device=poses.device), poses, velocities, poses.new_zeros(batch), None
     )
-    most_passes = _MOST_PASSES * (_PATIENCE if problem.has_moving_curvature else 1)
-    for _ in range(most_passes):
+    plain_passes = _PLAIN_PASSES_IF_LOCAL if problem.has_moving_curvature else _PLAIN_PASSES
+    for done in range(_MOST_PASSES):
         # Only a pass over the whole batch can be the last, so only such a pass records a graph.
         with torch.set_grad_enabled(torch.is_grad_enabled() and active is problem):
             linearisation = Linearisation(active, progress.poses, progress.velocities)
@@ -80,10 +84,9 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
             step = _Step(linearisation, progress)
             # The pass's only wait for the device.
             distances = np.array(step.distance.tolist())
-            if not np.isfinite(distances).all():
-                raise ConvergenceError(
-                    "met a value that is not finite", members[~np.isfinite(distances)], batch
-                )
+            is_lost = ~(distances < (_LOST / _TOLERANCE if done > _PLAIN_PASSES_IF_LOCAL else np.inf))
+            if is_lost.any():
+                raise ConvergenceError("diverged", members[is_lost], batch)
             is_done = distances < 1
             if is_done.all() and active is problem:
                 return linearisation
@@ -93,13 +96,13 @@ def converge(problem: Problem, start: Reference) -> Linearisation:
                 velocities = velocities.index_put((progress.members,), progress.velocities)
             if is_done.all():
                 break
-            progress = step.taken()
+            progress = step.taken(is_plain=done < plain_passes)
             if is_done.any():
                 members = members[~is_done]
                 going = (step.distance < 1).byte().argsort(stable=True)[: len(members)]
                 active, progress = active.select(going), progress.select(going)
     else:
-        raise ConvergenceError(f"did not converge in {most_passes} passes", members, batch)
+        raise ConvergenceError(f"did not converge in {_MOST_PASSES} passes", members, batch)
     return Linearisation(problem, poses, velocities)
 
 
@@ -111,9 +114,8 @@ class _Step:
         states = linearisation.means[..., 0]
         self.change, self.velocities = states[..., : prior.group.dim], progress.velocities
         floor = _ROUNDING / _TOLERANCE * progress.poses.abs().amax((1, 2), keepdim=True)
-        self.scaled = (
-            deviations(linearisation.chain, prior.group.dim).add_(floor).reciprocal_().mul_(self.change)
-        )
+        self.deviations = deviations(linearisation.chain, prior.group.dim).add_(floor)
+        self.scaled = self.change / self.deviations
         self.size = self.scaled.amax((1, 2)).maximum(-self.scaled.amin((1, 2)))
         if any(sensor.likelihood.observes_velocity for sensor in self.problem.sensors):
             self.velocities = prior.velocity(prior.local(states))
@@ -122,22 +124,31 @@ class _Step:
         # The posterior takes this step too. What is left after it shrinks as this step did from the last.
         rate = (self.size / progress.size).nan_to_num(1.0).clamp(_FASTEST_RATE, 1.0)
         self.distance = self.size * rate / _TOLERANCE
+        if progress.pace is not None and not self.problem.has_moving_curvature:
+            bend = (self.change * bending_axes(prior.group, states.device)).abs_().amax((1, 2))
+            self.distance.masked_fill_((rate > 0.5) & (self.size < 1) & (bend < _UNFELT_TURN), 0.0)
 
-    def taken(self) -> _Progress:
-        group, progress, step = (
-            self.problem.prior.group,
-            self.progress,
-            self.scaled.mul_(self.problem.is_real),
-        )
+    def taken(self, is_plain: bool) -> _Progress:
+        group, progress, pace = self.problem.prior.group, self.progress, self.progress.pace
+        step, change = self.scaled.mul_(self.problem.is_real), self.change
         # Curvature that moves slows the search here and there. Otherwise the slow modes span the path.
         is_local = self.problem.has_moving_curvature
-        pace = progress.pace.next(step) if progress.pace else Pace.after(step, is_local)
+        if isinstance(pace, Pace) and not is_plain:
+            pace = Memory(pace.step, pace.step * pace.length.unsqueeze(-1))
+        pace = pace.next(step) if pace else Pace.after(step, is_local)
         # Padding follows the last real knot, so that it changes nothing.
-        length = take(pace.length, self.problem.last_real) if is_local else pace.length
+        if isinstance(pace, Pace):
+            length = take(pace.length, self.problem.last_real) if is_local else pace.length
+        else:
+            change, length = take(pace.move * self.deviations, self.problem.last_real), step.new_ones(1, 1)
         if any(group.angular):
-            length = length.minimum(_LONGEST_TURN / turn(group, self.change).amax(1, keepdim=True))
-        (poses,) = evaluate(_move_formula(unwound(group)), progress.poses, self.change, length.unsqueeze(-1))
-        return _Progress(progress.members, poses, self.velocities, self.size, pace._replace(length=length))
+            length = length.minimum(_LONGEST_TURN / turn(group, change).amax(1, keepdim=True))
+        (poses,) = evaluate(_move_formula(unwound(group)), progress.poses, change, length.unsqueeze(-1))
+        if isinstance(pace, Pace):
+            pace = pace._replace(length=length)
+        else:
+            pace = pace._replace(move=pace.move * length.unsqueeze(-1))
+        return _Progress(progress.members, poses, self.velocities, self.size, pace)
 
 
 @cache

@@ -132,6 +132,14 @@ def angular_axes(group: Group, device: torch.device) -> Tensor:
     return torch.tensor(group.angular, device=device)
 
 
+@cache
+@torch.inference_mode(False)
+def bending_axes(group: Group, device: torch.device) -> Tensor:
+    """The tangent axes on which Exp is not linear: the angles and the scales."""
+    axes = [(*factor.angular[:-1], factor.angular[-1] or bool(factor.scales)) for factor in group.factors]
+    return torch.tensor(sum(axes, ()), device=device)
+
+
 def factor_mask(group: Group, chosen: Any, size: str, like: Tensor) -> Tensor:
     """Which entries of a tangent (size "dim") or an element ("width") belong to the chosen factors."""
     entries = [bool(chosen(factor)) for factor in group.factors for _ in range(getattr(factor, size))]

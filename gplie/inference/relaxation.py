@@ -11,6 +11,9 @@ from torch.nn.functional import avg_pool1d
 
 _WINDOW = 17
 _SHORTEST, _LONGEST = 0.01, 6.0
+_REMEMBERED = 8
+_LEAST_BEND = 1e-3
+_LONGEST_UNSEEN = 1.5
 _TOLERANCE = 1e-3
 _MOST_ITERATIONS = 60
 
@@ -44,6 +47,45 @@ class Pace(NamedTuple):
         ceiling = torch.where(swings, 0.7 * self.ceiling.minimum(2 * self.length), 1.15 * self.ceiling)
         ceiling = ceiling.clamp(_SHORTEST, _LONGEST)
         return Pace(step, length.clamp(min=_SHORTEST).minimum(ceiling), ceiling)
+
+    def select(self, members: Tensor) -> Pace:
+        return Pace(*(field[members] for field in self))
+
+
+class Memory(NamedTuple):
+    """Limited-memory BFGS, with a step (B, K, dim) as the downhill slope. It follows valleys that no length suits.
+
+    A prior that is far narrower than the distance travelled makes such valleys: the path buckles under it.
+    """
+
+    step: Tensor
+    move: Tensor
+    #: Each earlier move, how much it shortened the step, and one over the product of the two, or zero.
+    pairs: tuple[tuple[Tensor, Tensor, Tensor], ...] = ()
+
+    def next(self, step: Tensor) -> Memory:
+        change = self.step - step
+        bend, size = _dot(self.move, change), _dot(change, change)
+        is_convex = bend > _LEAST_BEND * (size * _dot(self.move, self.move)).sqrt()
+        pairs = (*self.pairs, (self.move, change, torch.where(is_convex, 1 / bend, 0.0)))[-_REMEMBERED:]
+        move, weights = step, []
+        for old, shortening, inverse in reversed(pairs):
+            weights.append(inverse * _dot(old, move))
+            move = move.addcmul(weights[-1], shortening, value=-1)
+        move = move * torch.where(is_convex, bend / size, 1.0).clamp(max=_LONGEST_UNSEEN)
+        for old, shortening, inverse in pairs:
+            move = move.addcmul(weights.pop() - inverse * _dot(shortening, move), old)
+        # No line search guards the move, so it stays within the step's own size or one standard deviation.
+        allowed, wanted = (part.abs().amax((1, 2), keepdim=True) for part in (step, move))
+        return Memory(step, move * (allowed.clamp(min=1.0) / wanted).clamp(max=1.0), pairs)
+
+    def select(self, members: Tensor) -> Memory:
+        pairs = tuple((a[members], b[members], c[members]) for a, b, c in self.pairs)
+        return Memory(self.step[members], self.move[members], pairs)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum((1, 2), keepdim=True)
 
 
 def solve_fixed_point(operator: Callable[[Tensor], Tensor], offset: Tensor, scale: Tensor) -> Tensor:
