@@ -1,6 +1,5 @@
 """GPyTorch kernels over time that are linear SDEs."""
 
-from . import patches
 from .base import AdditiveKernel, ProductKernel, StateSpaceKernel
 from .brownian import BrownianKernel
 from .constant import ConstantKernel
@@ -28,5 +27,3 @@ __all__ = [
     "StateSpaceKernel",
     "convert",
 ]
-
-patches.install()

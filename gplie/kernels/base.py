@@ -71,8 +71,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
 
     def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
         # Asked for a diagonal, GPyTorch would mistake a batch of N diagonals of length N for a matrix.
-        # Between this class and Kernel lie only the wrappers of `patches`, which would have nothing to do.
-        result = gpytorch.kernels.Kernel.__call__(self, x1, x2, **params)
+        result = super().__call__(x1, x2, **params)
         if type(result) is LazyEvaluatedKernelTensor:
             result.__class__ = LazyKernelOperator
         return result.diagonal() if diag else result
@@ -104,15 +103,6 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
         """The kernels that this one is directly made of."""
         if "base_kernel" in self._modules:
             yield self.base_kernel
-
-    def _active_columns(self, columns: list[int]) -> list[int]:
-        """Those of the input's columns that this kernel's `active_dims` leave."""
-        if self.active_dims is None:
-            return columns
-        wanted = self.active_dims.flatten().tolist()
-        if max(wanted) >= len(columns):
-            raise IndexError(f"active_dims={wanted} is out of range for inputs with {len(columns)} columns.")
-        return [columns[i] for i in wanted]
 
     def _time_column(self, columns: list[int]) -> int:
         """Which of the input's columns is time, given those that this kernel's `active_dims` left."""
@@ -165,7 +155,10 @@ class _Combination(StateSpaceKernel):
         return iter(self.kernels)
 
     def _time_column(self, columns: list[int]) -> int:
-        found = {part._time_column(part._active_columns(columns)) for part in self.kernels}
+        found = {
+            part._time_column(columns if part.active_dims is None else _select(columns, part.active_dims))
+            for part in self.kernels
+        }
         if len(found) > 1:
             raise _too_many_dimensions(f"parts that read the columns {sorted(found)}")
         return found.pop()
@@ -207,6 +200,13 @@ def _earliest(rows: Tensor, columns: Tensor) -> Tensor | None:
     start = torch.minimum(firsts[0], firsts[-1])
     require_finite(start)
     return start
+
+
+def _select(columns: list[int], active_dims: Tensor) -> list[int]:
+    wanted = active_dims.flatten().tolist()
+    if max(wanted) >= len(columns):
+        raise IndexError(f"active_dims={wanted} is out of range for inputs with {len(columns)} columns.")
+    return [columns[i] for i in wanted]
 
 
 def _too_many_dimensions(found: str) -> ValueError:

@@ -6,8 +6,6 @@ from copy import deepcopy
 
 import gpytorch
 from gpytorch import kernels as stock
-from torch import Tensor
-from torch.nn import ModuleList
 
 from .base import AdditiveKernel, ProductKernel, StateSpaceKernel, check_tolerance
 from .constant import ConstantKernel
@@ -28,8 +26,6 @@ _TWINS = {
     stock.RBFKernel: RBFKernel,
     stock.ScaleKernel: ScaleKernel,
 }
-#: GPyTorch's kernels that only combine others.
-CONTAINERS = (stock.AdditiveKernel, stock.ProductKernel, stock.ScaleKernel)
 
 
 def convert(kernel: gpytorch.kernels.Kernel, tolerance: float | None = None) -> StateSpaceKernel:
@@ -68,37 +64,3 @@ def _adopt(kernel: gpytorch.kernels.Kernel, path: str, tolerance: float | None) 
     kernel.__class__ = _TWINS[type(kernel)]
     if tolerance is not None and isinstance(kernel, PeriodicKernel | RBFKernel):
         kernel.tolerance = check_tolerance(tolerance)
-
-
-def view_as_state_space(kernel: stock.Kernel, inputs: Tensor) -> StateSpaceKernel | None:
-    """GPyTorch's containers around gplie's kernels, as gplie's containers that share their parameters.
-
-    None if some leaf is not gplie's, or if the whole is not one state-space process on these inputs.
-    """
-    view = _view(kernel) if type(kernel) in CONTAINERS else None
-    if view is None:
-        return None
-    try:
-        view._time_column(view._active_columns(list(range(inputs.shape[-1] if inputs.ndim > 1 else 1))))
-    except (ValueError, IndexError):
-        return None
-    return view
-
-
-def _view(kernel: stock.Kernel) -> StateSpaceKernel | None:
-    if type(kernel) not in CONTAINERS:
-        return kernel if isinstance(kernel, StateSpaceKernel) else None
-    is_scale = isinstance(kernel, stock.ScaleKernel)
-    originals = [kernel.base_kernel] if is_scale else kernel.kernels
-    parts = [part for part in map(_view, originals) if part is not None]
-    if not parts or len(parts) < len(originals):
-        return None
-    view: StateSpaceKernel = object.__new__(_TWINS[type(kernel)])
-    children = {"base_kernel": parts[0]} if is_scale else {"kernels": ModuleList(parts)}
-    view.__dict__ = vars(kernel) | {"_modules": kernel._modules | children}
-    if isinstance(view, ProductKernel) and not view.is_stationary:
-        try:
-            view.state_space()
-        except ValueError:
-            return None
-    return view

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable
 
 import torch
-from linear_operator.operators import LinearOperator
+from linear_operator.operators import (
+    LinearOperator,
+)
 from linear_operator.utils.errors import NotPSDError
 from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor

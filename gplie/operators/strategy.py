@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.models import ExactGP
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator.operators import LinearOperator
 from torch import Tensor
@@ -51,6 +53,7 @@ class PredictionStrategy(DefaultPredictionStrategy):
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
+        self._refresh()
         observed = self.likelihood(evaluate(self.train_prior_dist), self.train_inputs)
         train, cross = observed.lazy_covariance_matrix, test_train_covar
         if not (isinstance(train, PriorOperator) and isinstance(cross, PriorOperator)):
@@ -72,3 +75,19 @@ class PredictionStrategy(DefaultPredictionStrategy):
             train_noise=train.noise,
         )
         return test_mean + posterior.mean(), posterior
+
+    def _refresh(self) -> None:
+        """Reads the training prior, targets and likelihood again from the model that is predicting.
+
+        GPyTorch hands them over once, and says nothing when a mean, an input warp or a dtype changes in eval
+        mode. Nor does it pass the model, so the only way to reach it is through the call that led here.
+        """
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code is not ExactGP.__call__.__code__:
+            frame = frame.f_back
+        names = {} if frame is None else frame.f_locals
+        model = names.get("self")
+        if model is not None and model.prediction_strategy is self:
+            self.train_inputs, self.train_labels = list(model.train_inputs), model.train_targets
+            self.likelihood = model.likelihood
+            self.train_prior_dist = model._get_train_prior_distribution(self.train_inputs, **names["kwargs"])

@@ -24,11 +24,6 @@ def matern(k, nu=1.5, **options):
     return k.ScaleKernel(k.MaternKernel(nu=nu, **options))
 
 
-def stock_scaled(k, nu=1.5, **options):
-    """As `matern`, but always inside GPyTorch's ScaleKernel."""
-    return gpytorch.kernels.ScaleKernel(k.MaternKernel(nu=nu, **options))
-
-
 def data(length, *batch):
     x = 6 * torch.rand(*batch, length)
     return x[..., None], x.sin() + 0.3 * torch.randn_like(x)

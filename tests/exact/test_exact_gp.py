@@ -86,8 +86,8 @@ def test_variants_equal_gpytorch(scan, name):
     x, y = data(20)
     models = twins(lambda k: VARIANTS[name](k, x, y))
     assert_same(*models, objective)
-    # GPyTorch's own strategy, which a sum with a dense kernel gets, would detach what it caches.
-    with gpytorch.settings.detach_test_caches(name != "sum with a dense kernel"):
+    # GPyTorch's own strategy, which stock sums and products get, would detach what it caches.
+    with gpytorch.settings.detach_test_caches(False):
         assert_same(*models, moments(around(x)))
 
 

@@ -6,7 +6,6 @@ import gpytorch
 import pytest
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
-from linear_operator.operators import SumLinearOperator
 from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch.testing import assert_close
 
@@ -15,19 +14,17 @@ from gplie.mlls.exact import ExactMarginalLogLikelihood
 from gplie.mlls.leave_one_out import LeaveOneOutPseudoLikelihood
 
 from .guard import NotLinear, stays_linear
-from .models import GP, assert_same, data, matern, moments, objective, stock_scaled, twins
+from .models import GP, assert_same, data, matern, moments, objective, twins
 
 N, M = 1500, 1200
 MODELS = {
     "matern": lambda x, y: GP(x, y, matern(kernels)),
-    "stock scale": lambda x, y: GP(x, y, stock_scaled(kernels)),
+    "stock scale": lambda x, y: GP(x, y, gpytorch.kernels.ScaleKernel(kernels.MaternKernel(nu=1.5))),
     "fixed noise": lambda x, y: GP(x, y, matern(kernels), FixedNoiseGaussianLikelihood(0.1 + torch.rand(N))),
     "missing": lambda x, y: GP(x, y.where(y < 1, torch.nan), matern(kernels)),
     "batch": lambda x, y: GP(x, y, matern(kernels, batch_shape=torch.Size([2]))),
     "sum": lambda x, y: GP(x, y, matern(kernels, 0.5) + kernels.BrownianKernel()),
     "product": lambda x, y: GP(x, y, matern(kernels, 0.5) * kernels.CosineKernel()),
-    "stock sum": lambda x, y: GP(x, y, stock_scaled(kernels, 0.5) + stock_scaled(kernels, 0.5)),
-    "stock product": lambda x, y: GP(x, y, stock_scaled(kernels, 0.5) * kernels.CosineKernel()),
 }
 
 
@@ -48,10 +45,9 @@ def test_everything_stays_linear(name):
             assert model.get_fantasy_model(queries, values, **noise)(queries).variance.isfinite().all()
 
 
-@pytest.mark.parametrize("build", [matern, stock_scaled])
-def test_the_prior_stays_linear(schedule, build):
+def test_the_prior_stays_linear(schedule):
     x, y = data(N)
-    prior = GP(x, y, build(kernels))(x)
+    prior = GP(x, y, matern(kernels))(x)
     with stays_linear(N):
         prior.rsample()
         noisy = prior.lazy_covariance_matrix.add_jitter(0.1)
@@ -76,25 +72,18 @@ def test_our_loss_stays_linear_under_any_settings():
             assert_close(objective(model), expected)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        matern,
-        lambda k: stock_scaled(k) + stock_scaled(k, 0.5),
-        lambda k: gpytorch.kernels.ScaleKernel(stock_scaled(k, 0.5) * k.CosineKernel()),
-    ],
-    ids=["matern", "stock sum", "stock product"],
-)
-def test_exact_where_gpytorch_turns_approximate(build):
+def test_exact_where_gpytorch_turns_approximate():
     x, y = data(900)
-    models = twins(lambda k: GP(x, y, build(k)))
+    models = twins(lambda k: GP(x, y, matern(k)))
     assert_same(*models, objective)
     assert_same(*models, moments(data(10)[0]))
 
 
 @torch.no_grad()
-def test_a_sum_with_a_dense_kernel_announces_its_iterations():
-    model = GP(*data(N), matern(kernels, 0.5) + gpytorch.kernels.RQKernel())
+def test_a_stock_sum_trains_exactly_and_announces_its_predictions():
+    model = GP(*data(N), gpytorch.kernels.AdditiveKernel(matern(kernels, 0.5), matern(kernels, 0.5)))
+    with stays_linear(N):
+        objective(model)
     with pytest.warns(NumericalWarning, match="gplie.kernels.convert"):
         model.eval()(data(2)[0])
 
@@ -103,8 +92,8 @@ def test_a_sum_with_a_dense_kernel_announces_its_iterations():
     "attempt, layer",
     [
         (lambda x: matern(kernels)(x).to_dense(), "to_dense"),
-        (lambda x: SumLinearOperator(matern(kernels)(x)).solve(x), "CG"),
-        (lambda x: SumLinearOperator(matern(kernels)(x)).root_decomposition(), "Lanczos"),
+        (lambda x: gpytorch.kernels.ScaleKernel(kernels.MaternKernel())(x).solve(x), "CG"),
+        (lambda x: gpytorch.kernels.ScaleKernel(kernels.MaternKernel())(x).root_decomposition(), "Lanczos"),
         (lambda x: matern(gpytorch.kernels)(x).to_dense(), "made a tensor"),
     ],
 )
