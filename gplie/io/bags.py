@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sqlite3
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,7 @@ def _streams(path: Path, topic: str | None) -> dict[str, list[tuple[int, list[fl
                 for item in getattr(message, "transforms", [message]):
                     frames = "" if item is message else f":{item.header.frame_id}:{item.child_frame_id}"
                     streams[link.topic + frames].append(_record(item, received))
-    except (AnyReaderError, Ros1Error, Ros2Error, SerdeError) as error:
+    except (AnyReaderError, Ros1Error, Ros2Error, SerdeError, sqlite3.DatabaseError) as error:
         raise ValueError(f"{path}: not a readable bag. {error}") from None
     return streams
 
