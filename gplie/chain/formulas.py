@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..compiled.algebra import block, eye, pad_rows, scale_diagonal, solve
+from ..compiled.algebra import block, eye, pad_rows, scale_diagonal, solve, symmetric
 from .model import Filtered, Sites
 
 # An update subtracts near equals when a state was far less sure before it. Raising that state's variance by its
@@ -121,6 +121,8 @@ def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
     The residual is (I − EF) C (I − EF)ᵀ + E Q Eᵀ, in two stages as in `update`. C − C Λ̃ C would be cheaper,
     and turns negative after long gaps.
     """
+    # With no process noise, the filter's early rounding stays as a skew part, which the gains would multiply up.
+    covariance = symmetric(covariance)
     cross = transition @ covariance
     gain = solve(transition @ cross.mT + noise, cross)[0]
     reduced = covariance - cross.mT @ gain

@@ -182,13 +182,16 @@ def _later(series: Tensor, last: Tensor | None = None) -> Tensor:
 def _join_filters(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequence[Tensor]:
     transition, mean, covariance, information, precision = earlier
     next_transition, next_mean, next_covariance, next_information, next_precision = later
-    # The "_ex" form does not wait for the device to report on success.
-    discount = torch.linalg.inv_ex(eye(mean, mean.shape[-2]) + covariance @ next_precision)[0]
-    forward, backward = next_transition @ discount, (discount @ transition).mT
+    # A solve, since the product with an inverse loses the mean where precise readings follow a wide state. The
+    # "_ex" forms do not wait for the device to report on success.
+    factors = torch.linalg.lu_factor_ex(eye(mean, mean.shape[-2]) + covariance @ next_precision)[:2]
+    miss = next_information - next_precision @ mean
+    kept, narrowed = (torch.linalg.lu_solve(*factors, part) for part in (transition, covariance))
+    shift = torch.linalg.lu_solve(*factors, covariance @ miss)
     return (
-        forward @ transition,
-        forward @ (mean + covariance @ next_information) + next_mean,
-        symmetric(forward @ covariance @ next_transition.mT) + next_covariance,
-        backward @ (next_information - next_precision @ mean) + information,
-        symmetric(backward @ next_precision @ transition) + precision,
+        next_transition @ kept,
+        next_transition @ (mean + shift) + next_mean,
+        symmetric(next_transition @ narrowed @ next_transition.mT) + next_covariance,
+        kept.mT @ miss + information,
+        symmetric(kept.mT @ next_precision @ transition) + precision,
     )

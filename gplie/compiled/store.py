@@ -35,9 +35,11 @@ def machine_code(recipe: Any, trace: Callable[[], ir.Module]) -> Callable[[np.nd
     Code is named by its instructions, so a cached copy is never stale. Writing those out takes far longer than
     loading it, so a file notes which name each recipe of gplie's own led to.
     """
-    source = cache(lambda: str(trace()))
+    source, folder = cache(lambda: str(trace())), _folder()
+    if folder is None:
+        return _load(_digest(source()), source)
     try:
-        note = _folder() / f"recipe_{_digest(_VERSIONS + _spell(recipe))}.txt"
+        note = folder / f"recipe_{_digest(_VERSIONS + _spell(recipe))}.txt"
     except _ForeignCode:
         return _load(_digest(source()), source)
     name = note.read_text() if note.exists() else ""
@@ -73,9 +75,12 @@ def _digest(text: str) -> str:
 
 
 @cache
-def _folder() -> Path:
-    """Where numba keeps this module's code."""
-    return Path(numba.njit(cache=True)(_run).stats.cache_path)
+def _folder() -> Path | None:
+    """Where numba keeps this module's code, if it finds a folder that it can write to."""
+    try:
+        return Path(str(numba.njit(cache=True)(_run).stats.cache_path))
+    except RuntimeError:
+        return None
 
 
 def _load(digest: str, source: Callable[[], str]) -> Callable[[np.ndarray], None]:
@@ -100,7 +105,7 @@ def _load(digest: str, source: Callable[[], str]) -> Callable[[np.ndarray], None
     # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
     run = FunctionType(_run.__code__, {"_call": call, "__name__": __name__})
     run.__qualname__ = name
-    return numba.njit("void(int64[::1])", cache=True, nogil=True)(run)
+    return numba.njit("void(int64[::1])", cache=_folder() is not None, nogil=True)(run)
 
 
 _call: Any
@@ -112,4 +117,9 @@ def _run(table: np.ndarray) -> None:
 
 @cache
 def _announce() -> None:
-    print("gplie: compiling for this model. The result is kept on disk for later runs.", file=sys.stderr)
+    fate = (
+        "The result is kept on disk for later runs."
+        if _folder()
+        else "Set NUMBA_CACHE_DIR to keep the result."
+    )
+    print(f"gplie: compiling for this model. {fate}", file=sys.stderr)

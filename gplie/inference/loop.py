@@ -22,7 +22,8 @@ from .relaxation import Memory, Pace
 _TOLERANCE = 2e-5
 _ROUNDING = 16 * torch.finfo(torch.float64).eps
 # The chain is the same after a turn this small, so a step that does not shrink then is the filter's rounding.
-_UNFELT_TURN = 1e-5
+# Curvature that moves also feels any step of more than this many standard deviations.
+_UNFELT_TURN, _UNFELT_STEP = 1e-5, 3e-4
 _MOST_PASSES = 3000
 # The passes after which the search takes to quasi-Newton steps. Curvature that moves needs many plain ones.
 _PLAIN_PASSES, _PLAIN_PASSES_IF_LOCAL = 12, 100
@@ -124,9 +125,10 @@ class _Step:
         # The posterior takes this step too. What is left after it shrinks as this step did from the last.
         rate = (self.size / progress.size).nan_to_num(1.0).clamp(_FASTEST_RATE, 1.0)
         self.distance = self.size * rate / _TOLERANCE
-        if progress.pace is not None and not self.problem.has_moving_curvature:
+        if progress.pace is not None:
+            largest = _UNFELT_STEP if self.problem.has_moving_curvature else 1.0
             bend = (self.change * bending_axes(prior.group, states.device)).abs_().amax((1, 2))
-            self.distance.masked_fill_((rate > 0.5) & (self.size < 1) & (bend < _UNFELT_TURN), 0.0)
+            self.distance.masked_fill_((rate > 0.5) & (self.size < largest) & (bend < _UNFELT_TURN), 0.0)
 
     def taken(self, is_plain: bool) -> _Progress:
         group, progress, pace = self.problem.prior.group, self.progress, self.progress.pace

@@ -13,6 +13,7 @@ _WINDOW = 17
 _SHORTEST, _LONGEST = 0.01, 6.0
 _REMEMBERED = 8
 _LEAST_BEND = 1e-3
+_SETBACK = 3.0
 _LONGEST_UNSEEN = 1.5
 _TOLERANCE = 1e-3
 _MOST_ITERATIONS = 60
@@ -67,7 +68,10 @@ class Memory(NamedTuple):
         change = self.step - step
         bend, size = _dot(self.move, change), _dot(change, change)
         is_convex = bend > _LEAST_BEND * (size * _dot(self.move, self.move)).sqrt()
-        pairs = (*self.pairs, (self.move, change, torch.where(is_convex, 1 / bend, 0.0)))[-_REMEMBERED:]
+        # A move that made the step far longer shows that what is remembered no longer holds.
+        holds = _dot(step, step) < _SETBACK**2 * _dot(self.step, self.step)
+        pairs = tuple((old, shortening, inverse * holds) for old, shortening, inverse in self.pairs)
+        pairs = (*pairs, (self.move, change, torch.where(is_convex, 1 / bend, 0.0)))[-_REMEMBERED:]
         move, weights = step, []
         for old, shortening, inverse in reversed(pairs):
             weights.append(inverse * _dot(old, move))
