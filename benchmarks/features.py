@@ -30,7 +30,7 @@ from gplie.kernels import IntegratedKernel, MaternKernel, ScaleKernel
 GROUPS = {
     "R3": gplie.Euclidean(3),
     "Circle": gplie.Circle(),
-    "Torus2": gplie.Torus(2),
+    "Torus12": gplie.Torus(12),
     "S3": gplie.S3(),
     "SO3": gplie.SO3(),
     "SE2": gplie.SE2(),

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .matrix import Matrix
 from .trace import Scalar, loop
@@ -94,7 +93,7 @@ def solve(covariance: Any, right: Any) -> tuple[Any, Any]:
     A singular covariance is fine: variables that earlier ones determine get zero, as do their pivots.
     """
     if isinstance(covariance, Matrix):
-        return _eliminate(covariance, right)
+        return _traced_solve(covariance, right)
     root = square_root(covariance)
     pivots = root.diagonal(dim1=-2, dim2=-1).unsqueeze(-1).square()
     regular = root + diagonal_matrix((pivots == 0).to(root.dtype))
@@ -102,8 +101,10 @@ def solve(covariance: Any, right: Any) -> tuple[Any, Any]:
     return torch.linalg.solve_triangular(regular.mT, half, upper=True), pivots
 
 
-def square_root(covariance: Tensor) -> Tensor:
+def square_root(covariance: Any) -> Any:
     """The lower Cholesky factor, with a column of zeros for each variable that earlier ones determine."""
+    if isinstance(covariance, Matrix):
+        return _traced_root(covariance)
     size = covariance.shape[-1]
     floors = RANK_TOLERANCE * covariance.diagonal(dim1=-2, dim2=-1).clamp(min=0)
     columns, rest = [], covariance
@@ -116,12 +117,15 @@ def square_root(covariance: Tensor) -> Tensor:
     return torch.stack(columns, -1)
 
 
-def _eliminate(covariance: Matrix, right: Matrix) -> tuple[Matrix, Matrix]:
-    """Gaussian elimination, which needs no pivoting on a positive semidefinite matrix."""
+def _eliminate(covariance: Matrix, *others: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    """Gaussian elimination, which needs no pivoting on a positive semidefinite matrix.
+
+    Gives a matrix whose upper triangle is the result, the pivots, and their reciprocals. The same row operations
+    are done to `others`, in place.
+    """
     size = covariance.shape[0]
     unroll = size <= _LARGEST_UNROLLED_SOLVE
-    upper, solution, pivots = covariance.clone(), right.clone(), Matrix.empty(size, 1)
-    reciprocals = Matrix.empty(size, 1)
+    upper, pivots, reciprocals = covariance.clone(), Matrix.empty(size, 1), Matrix.empty(size, 1)
     for j in loop(0, size, unroll=unroll):
         pivot = upper.item(j, j)
         kept = pivot > (RANK_TOLERANCE * covariance.item(j, j).abs() if size > 1 else 0.0)
@@ -130,12 +134,29 @@ def _eliminate(covariance: Matrix, right: Matrix) -> tuple[Matrix, Matrix]:
         reciprocals.put(j, 0, reciprocal)
         for i in loop(j + 1, size, unroll=unroll):
             factor = upper.item(j, i) * reciprocal
-            for matrix in (upper, solution):
+            for matrix in (upper, *others):
                 row = matrix.row(i)
                 row -= matrix.row(j) * factor
+    return upper, pivots, reciprocals
+
+
+def _traced_solve(covariance: Matrix, right: Matrix) -> tuple[Matrix, Matrix]:
+    size, solution = covariance.shape[0], right.clone()
+    unroll = size <= _LARGEST_UNROLLED_SOLVE
+    upper, pivots, reciprocals = _eliminate(covariance, solution)
     for j in loop(0, size, reverse=True, unroll=unroll):
         row = solution.row(j).clone()
         for i in loop(j + 1, size, unroll=unroll):
             row -= solution.row(i) * upper.item(j, i)
         solution.row(j)[...] = row * reciprocals.item(j)
     return solution, pivots
+
+
+def _traced_root(covariance: Matrix) -> Matrix:
+    size, (upper, _, reciprocals) = covariance.shape[0], _eliminate(covariance)
+    root = Matrix.zeros(size, size)
+    for j in loop(0, size):
+        scale = reciprocals.item(j).sqrt()
+        for i in loop(j, size):
+            root.put(i, j, upper.item(j, i) * scale)
+    return root

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -19,36 +22,57 @@ from .store import ENTRY, SIGNATURE, machine_code
 from .trace import INTEGER, REAL, Recording, Scalar, builder, loop, lower, recording
 
 _STEPS_WORTH_A_THREAD = 5000
+_KINDS = {torch.float64: REAL, torch.float32: ir.FloatType()}
 _programs: dict[Hashable, Callable[[np.ndarray], None]] = {}
 _compiling = threading.Lock()
 
 
 class Buffer:
-    """One batch member of a tensor inside a program: `buffer[k]` is the matrix of step k."""
+    """One batch member of a tensor inside a program: `buffer[k]` is the matrix of step k.
 
-    def __init__(self, address: Scalar, stride: Scalar, shape: tuple[int, int]) -> None:
-        self._address = builder().inttoptr(address.value, REAL.as_pointer())
-        self._stride = stride
+    A float32 tensor is read and written only through `read` and `write`.
+    """
+
+    def __init__(self, address: Scalar, stride: Scalar, shape: tuple[int, int], dtype: torch.dtype) -> None:
+        self._kind = _KINDS[dtype]
+        self._address = builder().inttoptr(address.value, self._kind.as_pointer())
+        self._stride: Scalar | int = stride
         self.shape = shape
 
     def __getitem__(self, k: Any) -> Matrix:
-        offset = lower(self._stride * k, INTEGER)
-        return Matrix(builder().gep(self._address, [offset], inbounds=True), self.shape)
+        if self._kind != REAL:
+            raise TypeError("Compiled matrices need float64, got float32.")
+        return Matrix(self._at(k), self.shape)
 
     def __setitem__(self, k: Any, value: Any) -> None:
         self[k][...] = value
+
+    def assume_contiguous(self) -> None:
+        self._stride = math.prod(self.shape)
+
+    def read(self, k: Any) -> list[Scalar]:
+        """The entries of step k, as float64."""
+        values = (builder().load(self._at(k, j)) for j in range(math.prod(self.shape)))
+        return [Scalar(value if self._kind == REAL else builder().fpext(value, REAL)) for value in values]
+
+    def write(self, k: Any, entries: list[Any]) -> None:
+        for j, value in enumerate(map(lower, entries)):
+            builder().store(
+                value if self._kind == REAL else builder().fptrunc(value, self._kind), self._at(k, j)
+            )
 
     def add(self, k: Any, value: Any) -> None:
         target = self[k]
         target += value
 
+    def _at(self, k: Any, entry: int = 0) -> ir.Value:
+        return builder().gep(self._address, [lower(self._stride * k + entry, INTEGER)], inbounds=True)
 
-def can_compile(*tensors: Tensor) -> bool:
-    """Whether compiled code can read these: float64 on the sweep schedule, outside any `torch.func` transform."""
+
+def can_compile(*tensors: Tensor, dtypes: Container[torch.dtype] = (torch.float64,)) -> bool:
+    """Whether compiled code can read these: on the sweep schedule, and outside any `torch.func` transform."""
     try:
-        return all(
-            settings.sweeps(t.device) and t.dtype == torch.float64 and t.data_ptr() != 0 for t in tensors
-        )
+        return all(settings.sweeps(t.device) and t.dtype in dtypes and t.data_ptr() != 0 for t in tensors)
     except RuntimeError:
         return False
 
@@ -75,7 +99,7 @@ def launch(
         (members, steps, _, _), strides = tensor.shape, tensor.stride()
         if members not in (1, batch) or steps not in (1, count):
             raise ValueError(f"Expected {batch} series of {count} steps, got shape {tuple(tensor.shape)}.")
-        table += (tensor.data_ptr(), 8 * strides[0] * (members > 1), strides[1] * (steps > 1))
+        table += (tensor.data_ptr(), tensor.itemsize * strides[0] * (members > 1), strides[1] * (steps > 1))
     run, extent = _programs[key], count if stepwise else batch
     threads = max(min(torch.get_num_threads(), extent, batch * count // _STEPS_WORTH_A_THREAD), 1)
     if threads == 1:
@@ -87,25 +111,41 @@ def launch(
     ):
         if stepwise:
             share[2] = last - first
-            share[3::3] += 8 * first * share[5::3]
+            share[3::3] += first * share[5::3] * [tensor.itemsize for tensor in tensors]
         else:
             share[:2] = first, last
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = pool.map(run, shares[1:])
+    others = [_pool(os.getpid()).submit(run, share) for share in shares[1:]]
+    try:
         run(shares[0])
-        list(others)
+    finally:
+        _finish(others)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(os.cpu_count(), "gplie")
+
+
+def _finish(runs: list[Future[None]]) -> None:
+    """Waits even through Ctrl-C, which would otherwise free the memory that they are writing to."""
+    try:
+        for run in runs:
+            run.result()
+    finally:
+        wait(runs)
 
 
 def _describe(argument: Any, tensors: list[Tensor]) -> Hashable:
     """What the compiled code depends on. Collects the tensors on the way."""
     if isinstance(argument, Tensor):
-        if argument.dtype != torch.float64 or not argument.is_cpu:
-            raise TypeError(f"Compiled code needs float64 on the CPU, got {argument.type()}.")
+        if argument.dtype not in _KINDS or not argument.is_cpu:
+            raise TypeError(f"Compiled code needs floats on the CPU, got {argument.type()}.")
         _, _, rows, columns = argument.shape
         _, _, row_stride, column_stride = argument.stride()
         packed = (rows == 1 or row_stride == columns) and (columns == 1 or column_stride == 1)
         tensors.append(argument if packed else argument.contiguous())
-        return rows, columns
+        return rows, columns, argument.itemsize
     if isinstance(argument, tuple):
         return type(argument), *(_describe(part, tensors) for part in argument)
     return argument
@@ -114,7 +154,7 @@ def _describe(argument: Any, tensors: list[Tensor]) -> Hashable:
 def _bind(argument: Any, table: Iterator[Scalar], member: Scalar) -> Any:
     if isinstance(argument, Tensor):
         address = next(table) + member * next(table)
-        return Buffer(address, next(table), (argument.shape[2], argument.shape[3]))
+        return Buffer(address, next(table), (argument.shape[2], argument.shape[3]), argument.dtype)
     if isinstance(argument, tuple):
         return getattr(type(argument), "_make", tuple)([_bind(part, table, member) for part in argument])
     return argument

@@ -80,6 +80,9 @@ class Matrix:
     def item(self, row: Any = 0, column: Any = 0) -> Scalar:
         return Scalar(builder().load(self._address_of(row, column)))
 
+    def entries(self) -> list[Scalar]:
+        return [self.item(i, j) for i in range(self.shape[0]) for j in range(self.shape[1])]
+
     def put(self, row: Any, column: Any, number: Scalar | float) -> None:
         builder().store(lower(number), self._address_of(row, column))
 

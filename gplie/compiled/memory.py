@@ -17,9 +17,11 @@ _RECYCLED_DOUBLES = range(2**19, 2**22 + 1)
 _spare: deque[np.ndarray] = deque(maxlen=12)
 
 
-def allocate(*shape: int) -> Tensor:
-    """Uninitialised float64 memory. NumPy asks for huge pages, which makes first touch much cheaper."""
+def allocate(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Uninitialised memory. NumPy asks for huge pages, which makes first touch much cheaper."""
     size = math.prod(shape)
+    if dtype == torch.float32:
+        return torch.from_numpy(np.empty(shape, np.float32))
     if size not in _RECYCLED_DOUBLES:
         return torch.from_numpy(np.empty(shape))
     memory = _take_spare(size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,19 +13,19 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .algebra import broadcast_shapes
 from .launch import Buffer, can_compile, launch
-from .matrix import Matrix
 from .memory import allocate
 from .reverse import pull_back
 from .trace import Scalar, builder, loop
 
 # Takes one list of scalars for each argument, and returns one for each result. Results may hold constants.
 Formula = Callable[..., tuple[list[Any], ...]]
+_SHORT_ROW = 8
 
 
 def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
     """The formula's results for every row. Leading axes broadcast.
 
-    Float64 CPU tensors go through compiled code, as do their first derivatives in reverse mode. The code
+    CPU tensors go through compiled code in float64, as do their first derivatives in reverse mode. The code
     is looked up by `formula`: pass the same function, or a method of an equal object, each time.
     """
     if not _are_plain(*tensors):
@@ -41,13 +41,15 @@ def _are_plain(*tensors: Tensor) -> bool:
     # Inside a torch.func transform, even a view of a plain tensor has no memory to read.
     if torch._C._are_functorch_transforms_active():
         return False
-    return can_compile(*tensors) and all(unpack_dual(t).tangent is None for t in tensors)
+    is_readable = can_compile(*tensors, dtypes=(torch.float64, torch.float32))
+    return is_readable and all(unpack_dual(t).tangent is None for t in tensors)
 
 
 def _run(formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
     count, widths = rows[0].shape[1], _result_widths(formula, tuple(row.shape[-1] for row in rows))
-    results = tuple(allocate(1, count, 1, width) for width in widths)
-    launch(_map_rows, 1, count, formula, rows, results, stepwise=True)
+    dtype = max((row.dtype for row in rows), key=lambda dtype: dtype.itemsize)
+    results = tuple(allocate(1, count, 1, width, dtype=dtype) for width in widths)
+    launch(_map_rows, 1, count, formula, _is_simple(rows, results), rows, results, stepwise=True)
     return results
 
 
@@ -67,9 +69,12 @@ class _Compiled(torch.autograd.Function):
         given = {i: gradient for i, gradient in enumerate(to_results) if gradient is not None}
         if not torch.is_grad_enabled() and _are_plain(*given.values()):
             to_rows = tuple(
-                allocate(*r.shape) if want else None for r, want in zip(rows, wanted, strict=True)
+                allocate(*r.shape, dtype=r.dtype) if want else None
+                for r, want in zip(rows, wanted, strict=True)
             )
-            launch(_pull_rows, 1, rows[0].shape[1], ctx.formula, rows, to_results, to_rows, stepwise=True)
+            to_results = tuple(None if part is None else part.contiguous() for part in to_results)
+            arguments = ctx.formula, _is_simple(rows, given.values()), rows, to_results, to_rows
+            launch(_pull_rows, 1, rows[0].shape[1], *arguments, stepwise=True)
             return None, *to_rows
         # Higher derivatives and batched gradients need torch's own operations.
         with torch.enable_grad():
@@ -103,32 +108,40 @@ def _result_widths(formula: Formula, widths: tuple[int, ...]) -> tuple[int, ...]
     return tuple(map(len, formula(*([torch.ones((), device="cpu")] * width for width in widths))))
 
 
-def _map_rows(count: Scalar, formula: Formula, rows: tuple[Buffer, ...], results: tuple[Buffer, ...]) -> None:
-    for k in loop(0, count):
-        for result, entries in zip(results, formula(*(read_row(row[k]) for row in rows)), strict=True):
-            write_row(result[k], entries)
+def _is_simple(rows: Sequence[Tensor], results: Iterable[Tensor]) -> bool:
+    """Whether the formula maps one short row to others, which LLVM can do for several rows at once."""
+    return (
+        len(rows) == 1
+        and rows[0].is_contiguous()
+        and all(t.shape[-1] <= _SHORT_ROW for t in (*rows, *results))
+    )
 
 
-def _pull_rows(count: Scalar, formula: Formula, rows: Any, to_results: Any, to_rows: Any) -> None:
-    for k in loop(0, count):
-        arguments = [read_row(row[k]) for row in rows]
+def _each_row(count: Scalar, is_simple: bool, *buffers: Buffer | None) -> Iterator[Scalar]:
+    for buffer in filter(None, buffers if is_simple else ()):
+        buffer.assume_contiguous()
+    return loop(0, count, vectorise=is_simple)
+
+
+def _map_rows(count: Scalar, formula: Formula, is_simple: bool, rows: Any, results: Any) -> None:
+    for k in _each_row(count, is_simple, *rows, *results):
+        for result, entries in zip(results, formula(*(row.read(k) for row in rows)), strict=True):
+            result.write(k, entries)
+
+
+def _pull_rows(
+    count: Scalar, formula: Formula, is_simple: bool, rows: Any, to_results: Any, to_rows: Any
+) -> None:
+    for k in _each_row(count, is_simple, *rows, *to_results, *to_rows):
+        arguments = [row.read(k) for row in rows]
         recorded = builder().block.instructions
         first = len(recorded)
         results = formula(*arguments)
         instructions, seeds = recorded[first:], list[Any]()
         for entries, to_result in zip(results, to_results, strict=True):
             if to_result is not None:
-                seeds += zip(entries, read_row(to_result[k]), strict=True)
+                seeds += zip(entries, to_result.read(k), strict=True)
         gradient = pull_back(instructions, seeds)
         for argument, to_row in zip(arguments, to_rows, strict=True):
             if to_row is not None:
-                write_row(to_row[k], list(map(gradient, argument)))
-
-
-def read_row(row: Matrix) -> list[Scalar]:
-    return [row.item(0, j) for j in range(row.shape[1])]
-
-
-def write_row(row: Matrix, entries: list[Any]) -> None:
-    for j, entry in enumerate(entries):
-        row.put(0, j, entry)
+                to_row.write(k, list(map(gradient, argument)))

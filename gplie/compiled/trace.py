@@ -171,11 +171,14 @@ def when(condition: Scalar) -> AbstractContextManager[Any]:
     return builder().if_then(condition.value)
 
 
-def loop(start: Any, stop: Any, reverse: bool = False, unroll: bool = False) -> Iterator[Any]:
+def loop(
+    start: Any, stop: Any, reverse: bool = False, unroll: bool = False, vectorise: bool = False
+) -> Iterator[Any]:
     """`for i in loop(start, stop):` is the traced `range`.
 
     The body is recorded once, so rebinding a Python name in it does not reach the next turn: write into
-    a `Variable` or a `Matrix`. With `unroll`, the bounds are Python integers and so is `i`.
+    a `Variable` or a `Matrix`. With `unroll`, the bounds are Python integers and so is `i`. With `vectorise`, LLVM may
+    run several turns at once.
     """
     if unroll:
         indices = range(start, stop)
@@ -185,7 +188,8 @@ def loop(start: Any, stop: Any, reverse: bool = False, unroll: bool = False) -> 
         index = Scalar(counter.index)
         yield start + stop - 1 - index if reverse else index
         latch = builder().block
-    latch.terminator.set_metadata("llvm.loop", _leave_as_written(builder().module))
+    if not vectorise:
+        latch.terminator.set_metadata("llvm.loop", _leave_as_written(builder().module))
 
 
 def _leave_as_written(module: ir.Module) -> ir.MDValue:

@@ -15,13 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import settings
 from ..chain import recur
 from ..compiled.algebra import smaller
 from ..compiled.launch import can_compile, launch
 from ..compiled.matrix import Matrix
 from ..compiled.memory import allocate
-from ..compiled.pointwise import read_row, write_row
 from ..compiled.trace import Scalar, loop
 from ..groups import Group
 
@@ -43,11 +41,12 @@ def propagate(group: Group, table: Tensor, noise: Tensor) -> Tensor:
     if table.shape[-2] == 0 or noise.numel() == 0:
         return noise
     needs_gradient = torch.is_grad_enabled() and (table.requires_grad or noise.requires_grad)
-    if settings.sweeps(noise.device) and can_compile(table, noise) and not needs_gradient:
+    if can_compile(table, noise) and not needs_gradient:
         batch, length = math.prod(noise.shape[:-2]), noise.shape[-2]
         logs = allocate(batch, length, 1, group.dim)
         rows = table.expand(*noise.shape[:-2], -1, -1, -1).reshape(batch, 1, -1, group.dim)
-        launch(_sweep, batch, length, group, table.shape[-2], rows, noise.reshape(logs.shape), logs)
+        identity = group.identity(1, 1, 1, dtype=noise.dtype, device=noise.device)
+        launch(_sweep, batch, length, group, table.shape[-2], identity, rows, noise.reshape(logs.shape), logs)
         return logs.view(noise.shape)
     if group.is_abelian:
         logs = _scan(table, noise)
@@ -71,17 +70,18 @@ def _predict(group: Group, lags: Sequence[Tensor], coefficients: Tensor) -> Tens
     return predicted
 
 
-def _sweep(length: Scalar, group: Group, order: int, table: Any, noise: Any, logs: Any) -> None:
+def _sweep(
+    length: Scalar, group: Group, order: int, identity: Any, table: Any, noise: Any, logs: Any
+) -> None:
     predicted = Matrix.empty(1, group.width)
-    # Float32 stays in torch, and so does not start a compilation inside this one.
-    identity = group.identity(dtype=torch.float32, device="cpu").tolist()
     for t in loop(0, length):
         known = smaller(t, order)
-        write_row(predicted, identity)
+        predicted[...] = identity[0]
         for j in loop(0, known):
-            term = read_row(table[0].row(known * order + j) * logs[t - 1 - j])
-            write_row(predicted, group.retract_formula(read_row(predicted), term))
-        write_row(logs[t], group.log_formula(group.retract_formula(read_row(predicted), read_row(noise[t]))))
+            term = table[0].row(known * order + j) * logs[t - 1 - j]
+            for i, entry in enumerate(group.retract_formula(predicted.entries(), term.entries())):
+                predicted.put(0, i, entry)
+        logs.write(t, group.log_formula(group.retract_formula(predicted.entries(), noise.read(t))))
 
 
 def _scan(table: Tensor, noise: Tensor) -> Tensor:

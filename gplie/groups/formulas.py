@@ -12,6 +12,9 @@ from ..compiled.algebra import where
 Vector = list[Any]
 Rows = list[Vector]
 
+# Up to a quarter turn, the first term that the series leave out is below 2e-17.
+_QUARTER_TURN_SQUARED, _TERMS = (math.pi / 2) ** 2, 20
+
 
 def _is_zero(entry: Any) -> bool:
     return isinstance(entry, float) and entry == 0.0
@@ -90,16 +93,19 @@ def trigonometric_ratios(squared: Any) -> Vector:
     """c₀ … c₅ at θ² = `squared`, where cₖ = Σⱼ (−θ²)ʲ / (2j + k)!.
 
     So c₀ = cos θ, c₁ = sin θ / θ, and cₖ = 1/k! − θ² cₖ₊₂. That recursion is stable downwards for small
-    angles and upwards for large ones. Each branch gets a harmless input where it is unused, or its NaN
-    would reach the gradient.
+    angles and upwards for large ones, whose sine and cosine come from the same series, less whole half turns.
+    The unused branch gets a harmless input, or its NaN would reach the gradient.
     """
-    is_small = squared < 1.0
-    small, large = where(is_small, squared, 0.0), where(is_small, 1.0, squared)
-    series: Vector = [0.0] * 18 + [1 / math.factorial(18), 1 / math.factorial(19)]
-    for k in reversed(range(18)):
+    is_small = squared < _QUARTER_TURN_SQUARED
+    angle = where(is_small, 1.0, squared).sqrt()
+    half_turns, reciprocal = (angle * (1 / math.pi)).round(), 1.0 / angle
+    rest = angle - math.pi * half_turns
+    small = where(is_small, squared, rest * rest)
+    series: Vector = [0.0] * _TERMS + [1 / math.factorial(_TERMS), 1 / math.factorial(_TERMS + 1)]
+    for k in reversed(range(_TERMS)):
         series[k] = 1 / math.factorial(k) - small * series[k + 2]
-    angle, reciprocal = large.sqrt(), 1.0 / large
-    closed = [angle.cos(), angle.sin() / angle]
+    sign = 1.0 - 2.0 * (half_turns - 2.0 * (0.5 * half_turns).round()).abs()
+    closed = [sign * series[0], sign * rest * reciprocal * series[1]]
     for k in range(4):
-        closed.append((1 / math.factorial(k) - closed[k]) * reciprocal)
+        closed.append((1 / math.factorial(k) - closed[k]) * (reciprocal * reciprocal))
     return [where(is_small, near, far) for near, far in zip(series, closed, strict=False)]

@@ -49,7 +49,8 @@ class _Quaternions(Group):
         series = (1.0 - x2 * (1 / 3 - x2 * (1 / 5 - x2 * (1 / 7 - x2 / 9)))) / safe_w
         at_antipode = (squared <= 0.0) & (w < 0.0)
         norm = where(near_identity, 1.0, where(at_antipode, 1.0, squared)).sqrt()
-        x, y, z = f.scale(2.0 * where(near_identity, series, norm.atan2(w) / norm), vector)
+        half_angle = where(near_identity, 0.0, norm).atan2(w)
+        x, y, z = f.scale(2.0 * where(near_identity, series, half_angle / norm), vector)
         # A full turn about any axis reaches −1.
         return [where(at_antipode, math.tau, x), y, z]
 

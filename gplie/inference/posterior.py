@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import square_root, symmetric, zeros
+from ..compiled.algebra import symmetric, zeros
+from ..compiled.roots import cholesky
 from ..groups import Group
 from .indexing import before, outer, take
 from .linearise import Linearisation
@@ -56,7 +57,7 @@ class PathPosterior:
         is_backward, flip = (start > end).unsqueeze(-1), group.adjoint(mean)
         covariance = torch.where(is_backward.unsqueeze(-1), flip @ covariance @ flip.mT, covariance)
         # Close times leave a difference of near equals, whose rounding must not turn negative.
-        root = square_root(symmetric(covariance) * (start != end)[..., None, None])
+        root = cholesky(covariance * (start != end)[..., None, None])
         return torch.where(is_backward, group.inverse(mean), mean), root @ root.mT
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,13 +57,13 @@ class Segment:
         last = self.times.shape[1] - 1
         covariance, gain, residual = self.smoothed
 
-        def through_right(at: Dependence) -> Tensor:
-            return at.on_left @ gain[members, at.left] + at.on_right
-
-        onward = covariance[members, (late.left + 1).clamp(max=last)] @ through_right(late).mT
-        own = residual[members, late.left] @ late.on_left.mT
-        at_left = gain[members, late.left] @ onward + own
-        result = self._carry_back(members, early.left + 1, late.left, through_right(early), at_left)
+        (through_right,) = map_matrices(
+            _across_step, early.on_left, early.on_right, _at_knots(gain, members, early.left)
+        )
+        tables = (gain, late.left), (residual, late.left), (covariance, (late.left + 1).clamp(max=last))
+        knots = (_at_knots(table, members, place) for table, place in tables)
+        onward, own, at_left = map_matrices(_onto_knots, late.on_left, late.on_right, *knots)
+        result = self._carry_back(members, early.left + 1, late.left, through_right, at_left)
         same = (early.left == late.left).nonzero()[:, 0]
         if len(same):
             between = self.prior.select(members[same]).discretise((late.times - early.times)[same, None])[0][
@@ -71,7 +71,7 @@ class Segment:
             ]
             bridges = (late.kept[same] @ between @ early.first_noise[same])[..., 0, 0]
             shared = (early.mix[same] * bridges[:, None]) @ late.mix[same].mT
-            inside = (through_right(early) @ onward + early.on_left @ own)[same] + shared
+            inside = through_right[same] @ onward[same] + early.on_left[same] @ own[same] + shared
             result = result.index_put((same,), inside)
         return result
 
@@ -83,26 +83,53 @@ class Segment:
 
     @cached_property
     def _gain_tree(self) -> list[Tensor]:
-        """Level j holds the products of aligned runs of 2ʲ gains."""
-        levels = [self.smoothed.gain]
-        while (length := levels[-1].shape[1]) > 1:
-            levels.append(levels[-1][:, 0 : length - 1 : 2] @ levels[-1][:, 1::2])
-        return levels
+        """Level j holds the products of aligned runs of 2ʲ gains. Levels are added as they are needed."""
+        return [self.smoothed.gain]
 
     def _carry_back(
         self, members: Tensor, start: Tensor, stop: Tensor, rows: Tensor, columns: Tensor
     ) -> Tensor:
         """rows · (the gains from start up to stop) · columns, in O(log K)."""
-        for level in self._gain_tree:
-            top = level.shape[1] - 1
-            use = (start < stop) & (start % 2 == 1)
-            rows = torch.where(use[:, None, None], rows @ level[members, start.clamp(max=top)], rows)
-            start = start + use
-            use = (start < stop) & (stop % 2 == 1)
-            stop = stop - use.long()
-            columns = torch.where(use[:, None, None], level[members, stop.clamp(max=top)] @ columns, columns)
-            start, stop = start // 2, stop // 2
-        return rows @ columns
+        levels, sides = self._gain_tree, [rows, columns.mT.contiguous()]
+        for depth in range(self.times.shape[1].bit_length()):
+            if not (start < stop).any():
+                break
+            if depth == len(levels):
+                levels.append(levels[-1][:, 0:-1:2] @ levels[-1][:, 1::2])
+            takes_first = (start < stop) & (start % 2 == 1)
+            takes_last = (start + takes_first < stop) & (stop % 2 == 1)
+            for side, (takes, place) in enumerate(((takes_first, start), (takes_last, stop - 1))):
+                (pairs,) = takes.nonzero(as_tuple=True)
+                gains = _at_knots(levels[depth], members[pairs], place[pairs])
+                (product,) = map_matrices((_times, _times_transpose)[side], sides[side][pairs], gains)
+                sides[side] = sides[side].index_put((pairs,), product)
+            start, stop = (start + 1) // 2, stop // 2
+        return sides[0] @ sides[1].mT
+
+
+def _at_knots(table: Tensor, members: Tensor, knots: Tensor) -> Rows:
+    """table[members, knots], for a table (B, K, rows, columns), without copying the matrices."""
+    return Rows(table.flatten(0, 1), members * table.shape[1] + knots)
+
+
+def _times(left: Any, right: Any) -> tuple[Any]:
+    return (left @ right,)
+
+
+def _times_transpose(left: Any, right: Any) -> tuple[Any]:
+    return (left @ right.mT,)
+
+
+def _across_step(on_left: Any, on_right: Any, gain: Any) -> tuple[Any]:
+    return (on_left @ gain + on_right,)
+
+
+def _onto_knots(
+    on_left: Any, on_right: Any, gain: Any, residual: Any, covariance: Any
+) -> tuple[Any, Any, Any]:
+    """Cov(the right knot, δ), the share of Cov(the left knot, δ) that is its own, and the whole of that."""
+    onward, own = covariance @ (on_left @ gain + on_right).mT, residual @ on_left.mT
+    return onward, own, gain @ onward + own
 
 
 class Points:
@@ -134,9 +161,9 @@ class Points:
         if self._on_knots and not with_velocity:
             return take(covariance[..., :dim, :dim], self.left)
         left, right, own = self._weights(1 + with_velocity)
-        offsets = gain.shape[1] * torch.arange(len(gain), device=gain.device).unsqueeze(-1)
+        members = torch.arange(len(gain), device=gain.device).unsqueeze(-1)
         pairs = (gain, self.left), (residual, self.left), (covariance, self.right)
-        knots = (Rows(table.flatten(0, 1), index + offsets) for table, index in pairs)
+        knots = (_at_knots(table, members, index) for table, index in pairs)
         return map_matrices(bridge.marginal, *self._geometry, left, right, own, *knots)[0]
 
     def deviations(self, knots: Tensor, first: int) -> Tensor:
