@@ -50,6 +50,10 @@ class Chain:
     def covariances(self) -> Smoothed:
         return Smoothed(*self._backward_pass("covariances"))
 
+    def marginals(self) -> Tensor:
+        """The smoothed covariances (..., N, n, n) alone, in a third of the memory."""
+        return self._backward_pass("marginals")[0]
+
     def residuals(self) -> tuple[Tensor, Tensor]:
         """u = K⁻¹(z − E z) and the diagonal blocks D of K⁻¹, where K is the covariance of all observations.
 
@@ -63,6 +67,10 @@ class Chain:
         self._filter(keep=True)
         assert self._history is not None
         return self._unflatten(self._history.mean), self._unflatten(self._history.covariance)
+
+    def lead_variances(self, count: int) -> Tensor:
+        """The diagonal (..., N, count) of the filter's covariances, for the leading states."""
+        return self.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., :count]
 
     def _backward_pass(self, name: str) -> list[Tensor]:
         if self._needs_gradient():

@@ -71,6 +71,10 @@ def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
     return Smoothed(*_join(pieces[::-1]))
 
 
+def marginals(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
+    return covariances(steps, sites, history).covariance
+
+
 def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
     pieces = [
         (

@@ -35,11 +35,17 @@ def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
     return result
 
 
-def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
+def covariances(steps: Steps, sites: Sites, history: Filtered, keeps_links: bool = True) -> Smoothed:
+    """Without `keeps_links`, each step's gain and residual overwrite the last's."""
     batch, length, n, _ = history.covariance.shape
-    result = Smoothed(*(allocate(batch, length, n, n) for _ in Smoothed._fields))
+    links = length if keeps_links else 1
+    result = Smoothed(*(allocate(batch, kept, n, n) for kept in (length, links, links)))
     launch(_covariances, batch, length, steps, history.covariance, result)
     return result
+
+
+def marginals(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
+    return covariances(steps, sites, history, keeps_links=False).covariance
 
 
 def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:

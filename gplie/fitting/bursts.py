@@ -115,7 +115,7 @@ def _smooth(times: Tensor, target: Tensor, weight: Tensor, timescale: Tensor, la
     chain = Chain(
         space.steps(times[:, None]), Sites(None, target[..., None, None], 1 / weight[..., None, None])
     )
-    mean, variance = chain.means()[..., 0, 0], chain.covariances().covariance[..., 0, 0]
+    mean, variance = chain.means()[..., 0, 0], chain.marginals()[..., 0, 0]
     roughness, resolved = (mean * weight * (target - mean)).sum(-1), (weight * variance).sum(-1)
     cost = 0.5 * (roughness + chain.terms()[1] + weight.log().sum(-1))
     # One imagined level that agrees with the first guess keeps a short series from an extreme.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..chain import Chain, CoupledSteps, Sites
+from ..chain import BlockChain, Chain, CoupledSteps, Sites, Start
 from ..compiled.algebra import block, eye, where, zeros
 from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
@@ -20,7 +20,7 @@ from ..groups.formulas import Vector, flatten, negate, scale
 from ..likelihoods import PoseLikelihood, Site
 from .indexing import apply, positions
 from .observations import Knots, Sensor
-from .prior import Prior, angular_axes, as_rows, turning, unwound
+from .prior import Prior, angular_axes, as_rows, block_width, turning, unwound
 from .relaxation import solve_fixed_point
 
 # A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
@@ -29,6 +29,8 @@ _FLAT = 1e12
 # Less, where the width has to pass through other steps before an observation removes it.
 _FLAT_WHEN_CARRIED = 1e7
 _FLAT_WITHOUT_POSES = 1e2
+# Fewer axes cost less in one chain than it takes to sort them into several.
+_FEWEST_AXES_APART = 4
 
 
 class Reference(NamedTuple):
@@ -86,6 +88,14 @@ class Problem:
         )
         return Problem(self.prior.select(members), self.knots.select(members), sensors, *tensors)
 
+    def chain(self, steps: CoupledSteps, sites: Sites, start: Start | None) -> Chain | BlockChain:
+        """The group's factors are solved apart, unless a sensor ties them together."""
+        group, likelihood = self.prior.group, self.sensors[0].likelihood
+        is_apart = len(self.sensors) == 1 and likelihood.group == group and likelihood.keeps_axes_apart
+        if is_apart and group.dim >= _FEWEST_AXES_APART and block_width(group) < group.dim:
+            return BlockChain(steps, sites, start, block_width(group))
+        return Chain(steps, sites, start)
+
     @property
     def has_moving_curvature(self) -> bool:
         return any(sensor.likelihood.has_moving_curvature for sensor in self.sensors)
@@ -119,7 +129,7 @@ class Linearisation:
         per_axis = problem.initial, problem.transition, problem.noise
         self.steps = CoupledSteps(carry, mix, offset, problem.restart.unsqueeze(-1), *per_axis)
         self.sites, self.log_scale = observe(problem, poses, velocities)
-        self.chain = Chain(self.steps, self.sites, start)
+        self.chain = problem.chain(self.steps, self.sites, start)
 
     @cached_property
     def means(self) -> Tensor:
@@ -149,7 +159,7 @@ class Linearisation:
         shift = torch.zeros_like(self.velocities, requires_grad=True)
         sites, log_scale = observe(self.problem, group.retract(self.poses, shift), self.velocities)
         value = sites.value + sites.design[..., : group.dim] @ shift.unsqueeze(-1)
-        chain = Chain(self.steps, sites._replace(value=value))
+        chain = self.problem.chain(self.steps, sites._replace(value=value), None)
         evidence, mode = chain.log_likelihood() + log_scale, chain.means()[..., : group.dim, 0]
 
         def pull(output: Tensor, weights: Tensor) -> Tensor:
@@ -178,9 +188,9 @@ def _step_formula(group: Group) -> Formula:
     return formula
 
 
-def deviations(chain: Chain, dim: int) -> Tensor:
+def deviations(chain: Chain | BlockChain, dim: int) -> Tensor:
     """The filter's standard deviations (B, K, dim) of δ, as a scale for changes of the reference."""
-    return chain.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., :dim].abs().sqrt_()
+    return chain.lead_variances(dim).abs().sqrt_()
 
 
 def observe(problem: Problem, poses: Tensor, velocities: Tensor) -> tuple[Sites, Tensor]:

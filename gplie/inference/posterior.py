@@ -31,9 +31,9 @@ class PathPosterior:
         poses = unwound(self.group).retract(linearisation.poses, states[..., : self.group.dim])
         increments = unwound(self.group).difference(before(poses), poses)
         poses = self.group.exp(poses) if self.group.is_abelian else poses
-        times = problem.knots.times.contiguous()
+        times, chain = problem.knots.times.contiguous(), linearisation.chain
         self.segment = Segment(
-            self.prior, times, poses, increments, states, self.is_split, linearisation.chain.covariances
+            self.prior, times, poses, increments, states, self.is_split, chain.covariances, chain.marginals
         )
 
     def at(self, times: Tensor) -> Query:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -118,6 +119,14 @@ def as_rows(per_axis: Tensor) -> Tensor:
 def unwound(group: Group) -> Group:
     """The group in which the reference path is kept. Angles that commute are not wrapped, so no increment is."""
     return Euclidean(group.dim) if group.is_abelian else group
+
+
+@cache
+def block_width(group: Group) -> int:
+    """The fewest axes in equal blocks that no factor mixes with each other."""
+    ends = set(accumulate(size for f in group.factors for size in ([1] * f.dim if f.is_abelian else [f.dim])))
+    widths = (width for width in range(1, group.dim + 1) if group.dim % width == 0)
+    return next(width for width in widths if ends >= set(range(width, group.dim + 1, width)))
 
 
 def turn(group: Group, tangent: Tensor) -> Tensor:

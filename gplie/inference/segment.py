@@ -47,10 +47,20 @@ class Segment:
     #: The steps (B, K) that turn too far for the Jacobian to hold. Their deviations act after their means.
     is_straight: Tensor
     smooth: Callable[[], Smoothed]
+    #: Gives the covariances alone, if that is cheaper.
+    smooth_marginals: Callable[[], Tensor] | None = None
 
     @cached_property
     def smoothed(self) -> Smoothed:
+        vars(self).pop("marginals", None)
         return self.smooth()
+
+    @cached_property
+    def marginals(self) -> Tensor:
+        """The covariance (B, K, n, n) of the chain's state at each knot."""
+        if self.smooth_marginals is None or "smoothed" in vars(self):
+            return self.smoothed.covariance
+        return self.smooth_marginals()
 
     def cross(self, members: Tensor, early: Dependence, late: Dependence) -> Tensor:
         """Cov(δ(early), δ(late)) of shape (Q, dim, dim), for flat pairs of times in the given series."""
@@ -157,9 +167,9 @@ class Points:
 
     def covariance(self, with_velocity: bool) -> Tensor:
         """That of δ, or of (δ, δ velocity), in which the velocity is the smooth part."""
-        dim, (covariance, gain, residual) = self.group.dim, self.segment.smoothed
         if self._on_knots and not with_velocity:
-            return take(covariance[..., :dim, :dim], self.left)
+            return take(self.segment.marginals[..., : self.group.dim, : self.group.dim], self.left)
+        covariance, gain, residual = self.segment.smoothed
         left, right, own = self._weights(1 + with_velocity)
         members = torch.arange(len(gain), device=gain.device).unsqueeze(-1)
         pairs = (gain, self.left), (residual, self.left), (covariance, self.right)

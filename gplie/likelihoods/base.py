@@ -52,6 +52,12 @@ class LieLikelihood(gpytorch.likelihoods.Likelihood):
     has_moving_curvature = True
     #: Whether `site` uses parameters other than its arguments.
     has_hidden_parameters = False
+    #: Whether its site is `gaussian_site`'s design, or the identity, with a diagonal noise. It is not inherited.
+    keeps_axes_apart = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.keeps_axes_apart = vars(cls).get("keeps_axes_apart", False)
 
     def __init__(self, group: Group, width: int) -> None:
         super().__init__()

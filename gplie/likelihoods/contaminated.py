@@ -21,6 +21,7 @@ class ContaminatedLikelihood(PoseLikelihood):
     (*batch_shape, dim), and the rate is (*batch_shape, 1).
     """
 
+    keeps_axes_apart = True
     outlier_noise = Positive()
     outlier_rate = Positive()
     noise = Positive()

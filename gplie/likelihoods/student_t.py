@@ -22,6 +22,7 @@ class StudentTLikelihood(PoseLikelihood):
     `noise` (*batch_shape, dim) holds the squared scales, and `deg_free` (*batch_shape, 1) is above 2.
     """
 
+    keeps_axes_apart = True
     noise = Positive()
     deg_free = Positive()
 

@@ -19,6 +19,7 @@ class VonMisesLikelihood(PoseLikelihood):
 
     # The site's curvature is the Fisher information, which is the same everywhere.
     has_moving_curvature = False
+    keeps_axes_apart = True
     concentration = Positive()
 
     def __init__(

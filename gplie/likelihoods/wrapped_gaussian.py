@@ -17,6 +17,7 @@ class WrappedGaussianLikelihood(VariationalPoseLikelihood):
     """y = g Exp(ε), with ε ~ N(0, diag(noise)). `noise` holds variances, of shape (*batch_shape, dim)."""
 
     has_moving_curvature = False
+    keeps_axes_apart = True
     noise = Positive()
 
     def __init__(

@@ -45,7 +45,7 @@ class PosteriorOperator(MarkovOperator):
 
     def _variances(self) -> Tensor:
         chain, positions = self._smooth(self.times)
-        return self._variance_of(chain.covariances().covariance.flatten(0, -3)[positions])
+        return self._variance_of(chain.marginals().flatten(0, -3)[positions])
 
     def _chain_through(self, times: Tensor) -> tuple[Steps, Tensor | None]:
         chain, positions = self._smooth(times)
