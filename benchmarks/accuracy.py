@@ -23,6 +23,7 @@ from gplie.kernels import BrownianKernel, IntegratedKernel, MaternKernel, ScaleK
 SO3, SE3 = gplie.SO3(), gplie.SE3()
 NOISE = 0.02
 HISTORY, ORIGINS = 400, 24
+SUBSTEPS = 64
 SIMULATED_GROUPS = [SO3, SE3, gplie.SE2(), gplie.Circle(), gplie.Euclidean(2), gplie.S3(), gplie.Torus(2)]
 #: Each recording's file, and the rate to which it is thinned.
 RECORDINGS = {
@@ -246,14 +247,13 @@ def simulated(seed):
     )
     steps = 1 + random.choice([0, 0.5]) * random.uniform(-1, 1, round(count))
     steps[len(steps) // 2] += random.choice([0, 10])
-    # In units of a step, on a finer grid so that the poses follow a smooth path.
-    fine = np.repeat(steps / 4, 4)
-    angles = pace * random.lognormal(-0.5, 0.7, (4, 1, group.dim)) * fine.cumsum()[:, None]
-    velocity = (
-        np.sin(angles + random.uniform(0, 7, (4, 1, group.dim))).sum(0) * pace * random.uniform(0.1, 0.6)
-    )
+    # In units of a step. A coarser rule would leave the truth with a roughness far above the least noise.
+    fine = np.repeat(steps / SUBSTEPS, SUBSTEPS)[:, None]
+    rates = pace * random.lognormal(-0.5, 0.7, (4, 1, group.dim))
+    angles = rates * (fine.cumsum(0) - fine / 2) + random.uniform(0, 7, (4, 1, group.dim))
+    velocity = (np.sin(angles) * np.sinc(rates * fine / (2 * np.pi))).sum(0) * pace * random.uniform(0.1, 0.6)
     velocity += random.choice([0, 0, 0.1]) * random.standard_normal(group.dim)
-    truth = group.develop(torch.tensor(velocity * fine[:, None]))[4::4]
+    truth = group.develop(torch.tensor(velocity * fine))[SUBSTEPS::SUBSTEPS]
     times = torch.tensor(steps.cumsum() / rate)
     poses = group.retract(truth, noise * torch.tensor(random.standard_normal((len(truth), group.dim))))
     return group, times, poses, truth, noise

@@ -51,3 +51,14 @@ def test_memory_is_reused_only_once_nothing_holds_it():
     del view
     held = [allocate(2**20) for _ in range(12)]
     assert address in [tensor.data_ptr() for tensor in held]
+
+
+def test_float32_is_float64_rounded_once():
+    narrow = [part.detach().float().requires_grad_() for part in arguments()]
+    wide = [part.detach().double().requires_grad_() for part in narrow]
+    results = [flat(*narrow), flat(*wide)]
+    assert torch.equal(results[0], results[1].float())
+    gradients = [
+        torch.autograd.grad(result.sum(), own) for result, own in zip(results, (narrow, wide), strict=True)
+    ]
+    assert_close(gradients[0], tuple(gradient.float() for gradient in gradients[1]))

@@ -12,7 +12,6 @@ from ..fitting.outliers import Outliers
 from ..fitting.report import outlier_rows
 from ..fitting.rows import without_copies
 from ..groups import SO3, Group
-from ..inference import Solver
 from ..io import Trajectory
 from ..likelihoods import KnownCovarianceLikelihood, PoseLikelihood
 from ..models import Intensity, LieGP
@@ -23,7 +22,6 @@ from .inputs import parts_of
 
 _SECONDS = Clock(0, None)
 _TRANSLATIONS = "translations"
-_MOST_REVIEWS = 4
 
 
 def save_fit(models: Sequence[LieGP], track: Trajectory, path: Path) -> None:
@@ -85,10 +83,7 @@ def _set_outliers_aside(model: LieGP, series: Series) -> None:
     likelihood = model.likelihood
     # A robust likelihood would explain an outlier away, so poses are judged under its narrow part.
     model.likelihood = KnownCovarianceLikelihood(model.group, likelihood.site_arguments()[0])
-    outliers = Outliers(*series, model.assemble()[2])
+    outliers = Outliers(*series, model.observations)
     model.set_train_data(series.times, outliers.kept)
-    for remaining in reversed(range(_MOST_REVIEWS)):
-        prior, sensors, data = model.assemble()
-        if outliers.review(model, Solver(data).solve(prior, sensors), may_add=remaining > 0) is None:
-            break
+    outliers.settle(model)
     model.likelihood, model.fit_report = likelihood, {"outliers": outlier_rows(outliers.by_row)}

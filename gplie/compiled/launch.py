@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import threading
@@ -164,7 +165,9 @@ def _trace(program: Callable[..., None], arguments: tuple[Any, ...], tensor_coun
     module = ir.Module("gplie")
     module.triple = binding.get_process_triple()
     function = ir.Function(module, SIGNATURE, ENTRY)
-    token = recording.set(Recording(function))
+    token, was_collecting = recording.set(Recording(function)), gc.isenabled()
+    # Tracing makes many objects and no garbage, so collections would double its time for nothing.
+    gc.disable()
     try:
         addresses = [builder().gep(function.args[0], [INTEGER(i)]) for i in range(3 + 3 * tensor_count)]
         first, last, count, *table = (Scalar(builder().load(address)) for address in addresses)
@@ -173,4 +176,6 @@ def _trace(program: Callable[..., None], arguments: tuple[Any, ...], tensor_coun
         recording.get().finish()
     finally:
         recording.reset(token)
+        if was_collecting:
+            gc.enable()
     return module

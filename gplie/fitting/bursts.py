@@ -16,6 +16,7 @@ from ..chain import Chain, Sites
 from ..inference import Observations
 from ..inference.indexing import positions
 from ..inference.observations import like_axes
+from ..inference.prior import interpolate_levels
 from ..models import Intensity
 from ..statespace import matern
 from .sketch import Sketch
@@ -48,21 +49,20 @@ def learn_intensity(sketch: Sketch) -> None:
     nothing = times.new_zeros(len(times), data.group.dim, times.shape[1])
     shared = own = _Levels(nothing, nothing, nothing[..., 0] + _FIRST_VARIANCE, nothing[..., 0])
 
-    def install(levels: Tensor) -> Tensor:
-        model.intensity = Intensity(
-            times.view(*sketch.batch, -1), levels.mT.reshape(*sketch.batch, *levels.mT.shape[1:])
-        )
-        return model.intensity.log_levels
+    def levels_at_knots(levels: Tensor) -> Tensor:
+        return interpolate_levels(times, levels.mT, data.knots.middles)
 
     def measure(levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The log-evidence (B,), and at each node the kicks' squared size and their effective number."""
-        parameter, terms = install(levels), sketch.terms()
-        slopes = (
-            torch.autograd.grad(part.sum(), parameter, retain_graph=True)[0] for part in terms.unbind(-1)
+        levels = levels.detach().requires_grad_()
+        terms = sketch.terms(whole, levels_at_knots(levels))
+        size, number = (
+            torch.autograd.grad(part.sum(), levels, retain_graph=True)[0] * is_live[..., None]
+            for part in terms.unbind(-1)
         )
-        size, number = (slope.reshape(nothing.mT.shape).mT * is_live[..., None] for slope in slopes)
         return -0.5 * (terms.detach().sum(-1) * is_live).sum(1), -size, number.clamp(min=0)
 
+    whole = sketch.stretches.unrolled.stretches()
     is_live = sketch.stretches.unrolled.is_moving & (data.count >= _FEWEST_POSES)[:, None]
     steady, size, number = measure(nothing)
     duration = times[:, -1:] - times[:, :1]
@@ -80,10 +80,9 @@ def learn_intensity(sketch: Sketch) -> None:
             cost = (own.cost + shared.cost * like.diagonal()).sum(1)
             is_bursty = evidence - steady - cost > _LEAST_GAIN
             if not is_bursty.any():
-                model.intensity = None
                 return
             is_live = is_live & is_bursty[:, None]
-            install((shared.mean + own.mean) * is_live[..., None])
+            sketch.levels = levels_at_knots((shared.mean + own.mean) * is_live[..., None])
             sketch.refit(sketch.stretches)
             _, size, number = measure(shared.mean + own.mean)
     # Error bars need the level's mean, which exceeds its mode most where the data say least.
@@ -92,7 +91,9 @@ def learn_intensity(sketch: Sketch) -> None:
     is_end = ((times == times[:, :1]) | (times == times[:, -1:]))[:, None]
     average = (levels.exp() * ~is_end).sum(-1, keepdim=True) / (~is_end).sum(-1, keepdim=True).clamp(min=1)
     levels = torch.where(is_end, torch.logaddexp(levels, average.log()) - math.log(2), levels)
-    install(levels.masked_fill(~is_live[..., None], 0.0)).requires_grad_(False)
+    levels = levels.masked_fill(~is_live[..., None], 0.0)
+    sketch.levels, by_node = levels_at_knots(levels), levels.mT.reshape(*sketch.batch, *levels.mT.shape[1:])
+    model.intensity = Intensity(times.view(*sketch.batch, -1), by_node).requires_grad_(False)
 
 
 def _nodes(data: Observations) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,17 +11,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..compiled.algebra import solve
-from ..inference import Linearisation, Observations, PathPosterior
+from ..inference import Linearisation, Observations, PathPosterior, Splits
 from ..inference.indexing import take
 from ..likelihoods import ContaminatedLikelihood
 from ..likelihoods.screening import against_neighbours, peaks, screen
 from ..models import LieGP
 from ..models.calibration import left_out
+from ..models.solutions import solve_model
 
 _FALSE_ALARMS = 1e-9
 # In typical steps, in rows, and in mean squares of a step's move.
 _GAP, _BESIDE, _SLIGHT = 4.0, 4, 0.1
 _LEAST_RATE, _MOST_RATE = 1e-9, 0.49
+MOST_REVIEWS = 4
+#: New outliers force a new fit if they held this part of all the misfit.
+WORTH_A_REFIT = 0.1
 
 
 class Outliers:
@@ -43,6 +48,15 @@ class Outliers:
     def kept(self) -> Tensor:
         return self.values.masked_fill(self.by_row.unsqueeze(-1), torch.nan)
 
+    def settle(self, model: LieGP, refit: Callable[[], object] = lambda: None) -> None:
+        """Reviews until no verdict changes. The last round can only take poses back."""
+        for remaining in reversed(range(MOST_REVIEWS)):
+            change = self.review(model, solve_model(model, Splits.LOST_GAPS), may_add=remaining > 0)
+            if change is None:
+                break
+            if change > WORTH_A_REFIT:
+                refit()
+
     @torch.no_grad()
     def review(self, model: LieGP, solution: Linearisation, may_add: bool = True) -> float | None:
         """Judges each pose by what the others predict of it, and updates the model's data.
@@ -60,7 +74,7 @@ class Outliers:
             errors[self.is_out], distances[self.is_out] = self._predict_those_out(model, solution)
         scores = against_neighbours(distances, model.group.dim)
         # Beside a gap, a miss that is small against the motion is more likely the prior's fault than the pose's.
-        is_slight = (errors.square() / model.assemble()[2].mean_square_move[:, None]).mean(-1) < _SLIGHT
+        is_slight = (errors.square() / model.observations.mean_square_move[:, None]).mean(-1) < _SLIGHT
         is_wild = (scores > self._threshold) & ~(is_slight & self._is_by_gap)
         is_new = peaks(scores * (is_kept & is_wild), self._threshold) & may_add
         is_out = is_new | (self.is_out & is_wild)

@@ -36,14 +36,18 @@ def candidates(axes: torch.Size) -> Iterator[StateSpaceKernel]:
 
 def for_batch(kernel: gpytorch.kernels.Kernel, batch: torch.Size) -> gpytorch.kernels.Kernel:
     """A copy of the kernel, with its own values for each series unless it has series axes already."""
-    kernel = deepcopy(convert(kernel))
-    if not batch or len(kernel.batch_shape) > 1:
-        return kernel
-    for part in (module for module in kernel.modules() if isinstance(module, gpytorch.kernels.Kernel)):
-        for raw in part.parameters(recurse=False):
-            own = raw.data if part.batch_shape else raw.data[None]
-            raw.data = own.expand(*batch, *own.shape).clone()
-        part.batch_shape = batch + (part.batch_shape or (1,))
+    kernel = convert(kernel)
+    return deepcopy(kernel) if not batch or len(kernel.batch_shape) > 1 else repeated(kernel, batch, 1)
+
+
+def repeated(kernel: gpytorch.kernels.Kernel, leading: tuple[int, ...], rank: int) -> gpytorch.kernels.Kernel:
+    """A copy whose batch shape is `leading`, and then its own padded to `rank` axes."""
+    kernel = deepcopy(kernel)
+    parts = {part: part.batch_shape for part in kernel.modules() if isinstance(part, gpytorch.kernels.Kernel)}
+    for raw, shape in {raw: own for part, own in parts.items() for raw in part.parameters(False)}.items():
+        raw.data = raw.data.expand(*leading, *[1] * (rank - len(shape)), *raw.shape).clone()
+    for part, shape in parts.items():
+        part.batch_shape = torch.Size([*leading, *[1] * (rank - len(shape)), *shape])
     return kernel
 
 

@@ -43,7 +43,7 @@ def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
         return
     shapes = {series_shape(each.module) for each in parameters}
     problems = shapes.pop() if len(shapes) == 1 else torch.Size()
-    coordinates, data = Coordinates(parameters, problems.numel()), model.assemble()[2]
+    coordinates, data = Coordinates(parameters, problems.numel()), model.observations
     count = data.count.view(batch).sum_to_size(problems).flatten()
     hyperprior = Hyperprior.around(coordinates)
     curvature = torch.diag_embed(torch.full_like(hyperprior.centre, _CAUTIOUS)) / count.view(-1, 1, 1)
@@ -132,9 +132,7 @@ def _carry_over(
     problem, column, is_known = place // old.shape[1], place % old.shape[1], place >= 0
     pairs = zip(sketch.hyperprior, hyperprior, strict=True)
     hyperprior = Hyperprior(*(torch.where(is_known, own[problem, column], other) for own, other in pairs))
-    known = sketch.hyperprior.covariance(sketch.information)[
-        problem[:, :, None], column[:, :, None], column[:, None]
-    ]
+    known = sketch.covariance[problem[:, :, None], column[:, :, None], column[:, None]]
     is_together = (problem[:, :, None] == problem[:, None]) & is_known[:, :, None]
     return (
         hyperprior,

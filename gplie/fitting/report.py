@@ -25,7 +25,7 @@ def estimates(sketch: Sketch) -> dict[str, dict[str, list[Any]]]:
     """For each positive hyperparameter: its value, its logarithm's standard error, and whether it is shared."""
     coordinates, prior = sketch.coordinates, sketch.hyperprior
     names = {id(each.raw): each.name for each in hyperparameters(sketch.model)}
-    errors = prior.covariance(sketch.information).diagonal(dim1=1, dim2=2).sqrt()
+    errors = sketch.covariance.diagonal(dim1=1, dim2=2).sqrt()
     # A value against a bound, or on an axis at rest, was not set by the data.
     errors = errors.masked_fill(coordinates.read() < prior.lower + 1e-3, 0.0)
     is_shared = errors < 0 if sketch.spread is None else sketch.spread < _SHARED

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..inference import Prior
+from ..compiled.algebra import eye, symmetric
 from ..inference.observations import like_axes
 from ..likelihoods import PoseLikelihood, WrappedGaussianLikelihood
 from ..models import LieGP
 from ..models.hyperparameters import Hyperparameter, axes_shape, is_duration, series_shape
-from .bfgs import Minimum, minimise
+from .bfgs import minimise
 from .coordinates import Coordinates, coordinate, is_logarithmic
 from .hyperprior import Hyperprior
 from .starts import assign, learned, start_kernel
+from .trials import Trials, takes_more_axes
 from .unrolled import Stretches
 
 #: The starting lengthscales, in typical steps. The best of each group gets a descent.
@@ -27,6 +30,8 @@ _LEAST_QUALITY = 0.05
 # The gain in log-evidence that is not worth another step, and the most steps.
 _ROUGH, _FINE = (0.1, 30), (0.03, 50)
 _NUDGE = 1e-4
+# Trials are evaluated together while Python's overhead matters, and memory does not.
+_VALUES_AT_ONCE = 2**17
 _ENOUGH_FOR_THE_NOISE = 200
 # The noise's hyperprior is centred this far above its start. The data bound it from above but often not from
 # below, and too little noise is the worse mistake.
@@ -44,7 +49,8 @@ class Sketch:
     def __init__(self, model: LieGP, stretches: Stretches, tick: Tick) -> None:
         self.model, self.kernel, self.stretches, self._tick = model, model.covar_module, stretches, tick
         self.batch, self.axes = model.batch_shape, torch.Size([*model.batch_shape, model.group.dim])
-        self._noise, self._known_noise = _noise_of(model)
+        noise = _noise_of(model)
+        self._noise = noise if isinstance(noise, Hyperparameter) else None
         parameters = learned(self.kernel)
         if self._noise is not None:
             parameters.append(self._noise)
@@ -53,9 +59,15 @@ class Sketch:
         shared = torch.Size([*(series.pop() if len(series) == 1 else ()), 1])
         self.problems = shapes.pop() if len(shapes) == 1 else shared
         self.coordinates = Coordinates(parameters, self.problems.numel())
+        self._trials = cache(partial(Trials, model, self.kernel, noise, self.problems.numel()))
+        self._values_at_once = _VALUES_AT_ONCE * takes_more_axes(self.kernel)
+        #: The factor (B, K, dim) on the process noise of each step, if the motion comes in bursts.
+        self.levels: Tensor | None = None
         self._is_open = stretches.count.new_ones(self.problems.numel(), dtype=torch.bool)
-        #: The data's Fisher information (problems, P, P) at the present point.
+        #: The data's Fisher information (problems, P, P), where it was last measured.
         self.information: Tensor
+        self.point: Tensor
+        self.loss: Tensor
         #: How far apart (problems, P) the logarithms of like axes' values are, once they have been pooled.
         self.spread: Tensor | None = None
         self._starts = [[self._start(timescale) for timescale in group] for group in _TIMESCALES]
@@ -64,14 +76,14 @@ class Sketch:
 
     def search(self) -> None:
         """Descends from several starts."""
-        curvature = torch.diag_embed(torch.full_like(self._starts[0][0], 10.0)) / (self.count + 10)
         has_timescale = any(map(is_duration, self.coordinates.parameters))
-        results: list[Minimum] = []
-        for group in self._starts if has_timescale else [self._starts[0][:1]]:
-            points = [point.clamp(self.hyperprior.lower, self.hyperprior.upper) for point in group]
-            start = _best([Minimum(point, self._objective(point)[0], curvature) for point in points])
-            results.append(self._descend(start.point, curvature, _ROUGH))
-        self._settle(_best(results))
+        groups = self._starts if has_timescale else [self._starts[0][:1]]
+        points = torch.stack(sum(groups, [])).clamp(self.hyperprior.lower, self.hyperprior.upper)
+        sizes = [len(group) for group in groups]
+        tried = zip(points.split(sizes), self._evaluate(points)[0].split(sizes), strict=True)
+        curvature = torch.diag_embed(torch.full_like(points[0], 10.0)) / (self.count + 10)
+        self._descend(torch.stack([_best(*group)[0] for group in tried]), curvature, _ROUGH)
+        self.measure_information()
 
     def search_again(self, is_changed: Tensor, price: Tensor) -> Tensor:
         """Searches the problems whose model has changed. Keeps, and marks, those that gain more than the price."""
@@ -92,7 +104,16 @@ class Sketch:
         self.information = self.information * self.count / before.clamp(min=1)
         if ((before == 0) & (self.count > 0)).any():
             self.search()
-        self._settle(self._descend(self.point, self.hyperprior.covariance(self.information), _FINE))
+        self._descend(self.point[None], self.hyperprior.covariance(self.information), _FINE)
+
+    def measure_information(self) -> None:
+        """From differences of the gradient at the present point."""
+        nudges = _NUDGE * pad(eye(self.point, self.point.shape[1]), (0, 0, 1, 0))
+        gradients = self._evaluate(self.point + nudges[:, None])[1]
+        hessian = (gradients[1:] - gradients[0]).transpose(0, 1) / _NUDGE
+        values, vectors = torch.linalg.eigh(symmetric(hessian).nan_to_num(0.0, 0.0, 0.0))
+        self.information = (vectors * values.abs().unsqueeze(1)) @ vectors.mT
+        self.restore()
 
     def pool(self) -> None:
         """Lets like axes share the kernel's values, as far as the data agree that they are the same."""
@@ -122,6 +143,14 @@ class Sketch:
         )
 
     @property
+    def covariance(self) -> Tensor:
+        """That of the point (problems, P, P) once all the poses, and not only the stretches, have been used."""
+        everything = self._per_problem(self.stretches.unrolled.data.count[:, None].expand(-1, self.axes[-1]))
+        return self.hyperprior.covariance(
+            self.information * everything.view(-1, 1, 1) / self.count.clamp(min=1)
+        )
+
+    @property
     def log_evidence(self) -> Tensor:
         """For each problem, up to a constant, with the hyperparameters integrated out by Laplace's method."""
         precision = self.hyperprior.precision
@@ -131,22 +160,11 @@ class Sketch:
             self._per_problem(self.stretches.unrolled.is_moving) > 0
         )
 
-    def terms(self, is_wanted: Tensor | None = None) -> Tensor:
-        """`Stretches.terms` at the model's present values, for the wanted problems."""
-        data, model = self.stretches.unrolled.data, self.model
-        prior = Prior.build(
-            data.group, self.kernel.state_space(), model.mean_velocity.double(), self.batch, data
-        )
-        if model.intensity is not None:
-            prior = Prior(prior.group, prior.space, prior.mean_velocity, model.intensity.flat(self.batch))
-        dim, noise = self.axes[-1], self._known_noise
-        if self._noise is not None:
-            noise = self._noise.value.expand(self.axes).reshape(-1, 1, dim)
-        is_wanted = self._is_open if is_wanted is None else is_wanted
-        assert noise is not None
-        return self.stretches.terms(
-            prior, noise, is_wanted.view(self.problems).expand(self.axes).reshape(-1, dim)
-        )
+    def terms(self, stretches: Stretches, levels: Tensor) -> Tensor:
+        """`Stretches.terms` (B, dim, 2) at the present values, as a function of the levels alone."""
+        with torch.no_grad():
+            prior, noise = self._trials(1).assemble(stretches.unrolled.data)
+        return stretches.terms(prior, noise, levels, torch.ones_like(stretches.unrolled.is_moving)[None])
 
     def _per_problem(self, values: Tensor) -> Tensor:
         return values.reshape(self.axes).sum_to_size(self.problems).flatten()
@@ -182,37 +200,49 @@ class Sketch:
             upper=torch.where(is_free, prior.upper, centre),
         )
 
-    def _objective(self, point: Tensor, is_wanted: Tensor | bool = True) -> tuple[Tensor, Tensor]:
+    def _evaluate(self, points: Tensor, is_wanted: Tensor | bool = True) -> tuple[Tensor, Tensor]:
+        """The losses (T, problems) and the gradients at trial points (T, problems, P)."""
         self._tick()
-        wanted = self._is_open & is_wanted
-        if not (wanted & (self.count.flatten() > 0)).any():
-            return torch.zeros_like(point[:, 0]), torch.zeros_like(point)
-        return self.coordinates.differentiate(
-            lambda: self._per_problem(0.5 * self.terms(wanted).sum(-1)), point
-        )
+        wanted = (self._is_open & (self.count.flatten() > 0) & is_wanted).expand(points.shape[:2])
+        at_once = max(self._values_at_once // max(self.stretches.values.numel(), 1), 1)
+        parts = map(self._evaluate_together, points.split(at_once), wanted.split(at_once))
+        losses, gradients = map(torch.cat, zip(*parts, strict=True))
+        return losses.view(points.shape[:2]), gradients.view_as(points)
 
-    def _descend(self, start: Tensor, curvature: Tensor, effort: tuple[float, int]) -> Minimum:
-        prior = self.hyperprior
-        return minimise(
-            prior.added_to(self._objective), start, curvature, (prior.lower, prior.upper), *effort
-        )
+    def _evaluate_together(self, points: Tensor, is_wanted: Tensor) -> tuple[Tensor, Tensor]:
+        rows, trials = points.flatten(0, 1), self._trials(len(points))
+        if not is_wanted.any():
+            return torch.zeros_like(rows[:, 0]), torch.zeros_like(rows)
+        shape = (len(points), *[1] * (len(self.axes) - len(self.problems)), *self.problems)
+        is_wanted = is_wanted.view(shape).expand(-1, *self.axes).reshape(len(points), -1, self.axes[-1])
 
-    def _settle(self, best: Minimum) -> None:
-        """Keeps a minimum, with the data's information (problems, P, P) there from differences of gradients."""
-        self.point, self.loss = best.point, best.loss
-        nudges = _NUDGE * torch.eye(best.point.shape[1], dtype=best.point.dtype, device=best.point.device)
-        gradient = self._objective(best.point)[1]
-        hessian = torch.stack([self._objective(best.point + nudge)[1] - gradient for nudge in nudges], 1)
-        values, vectors = torch.linalg.eigh(((hessian + hessian.mT) / (2 * _NUDGE)).nan_to_num(0.0, 0.0, 0.0))
-        self.information = (vectors * values.abs().unsqueeze(1)) @ vectors.mT
+        def losses() -> Tensor:
+            terms = self.stretches.terms(
+                *trials.assemble(self.stretches.unrolled.data), self.levels, is_wanted
+            )
+            return 0.5 * terms.sum(-1).view(-1, *self.axes).sum_to_size(shape).flatten()
+
+        return trials.coordinates.differentiate(losses, rows)
+
+    def _descend(self, starts: Tensor, curvature: Tensor, effort: tuple[float, int]) -> None:
+        """Descends from each of the starts (T, problems, P), and keeps each problem's best result."""
+        prior = Hyperprior(*(field.repeat(len(starts), 1) for field in self.hyperprior))
+
+        def objective(rows: Tensor, is_wanted: Tensor) -> tuple[Tensor, Tensor]:
+            losses, gradients = self._evaluate(rows.view_as(starts), is_wanted.view(starts.shape[:2]))
+            return losses.flatten(), gradients.flatten(0, 1)
+
+        first = starts.flatten(0, 1), curvature.repeat(len(starts), 1, 1)
+        point, loss, _ = minimise(prior.added_to(objective), *first, (prior.lower, prior.upper), *effort)
+        self.point, self.loss = _best(point.view_as(starts), loss.view(starts.shape[:2]))
         self.restore()
 
 
-def _best(results: list[Minimum]) -> Minimum:
-    """For each problem, the one with the lowest loss."""
-    winner = torch.stack([result.loss.nan_to_num(math.inf) for result in results]).argmin(0)
+def _best(points: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
+    """For each problem, the one of the points (T, problems, P) with the lowest loss, and that loss."""
+    winner = losses.nan_to_num(math.inf, math.inf, math.inf).argmin(0)
     problems = torch.arange(len(winner), device=winner.device)
-    return Minimum(*(torch.stack(field)[winner, problems] for field in zip(*results, strict=True)))
+    return points[winner, problems], losses[winner, problems]
 
 
 def learned_noise(model: LieGP) -> Hyperparameter | None:
@@ -223,17 +253,13 @@ def learned_noise(model: LieGP) -> Hyperparameter | None:
     return next((each for each in own if each.raw.shape[-1:] == (model.group.dim,)), None)
 
 
-def _noise_of(model: LieGP) -> tuple[Hyperparameter | None, Tensor | None]:
+def _noise_of(model: LieGP) -> Hyperparameter | Tensor:
     """A noise to learn, or else the known variances (B, K, dim)."""
     if (own := learned_noise(model)) is not None:
-        return own, None
+        return own
     _, sensors, data = model.assemble()
-    if (
-        isinstance(model.likelihood, PoseLikelihood)
-        and not learned(model.likelihood)
-        and learned(model.covar_module)
-    ):
-        return None, data.knots.readings(0, sensors[0]).arguments[0].diagonal(dim1=-2, dim2=-1)
-    return learned(WrappedGaussianLikelihood(model.group, batch_shape=model.batch_shape).to(data.guess))[
-        0
-    ], None
+    is_fixed = isinstance(model.likelihood, PoseLikelihood) and not learned(model.likelihood)
+    if is_fixed and learned(model.covar_module):
+        return data.knots.readings(0, sensors[0]).arguments[0].diagonal(dim1=-2, dim2=-1)
+    stand_in = WrappedGaussianLikelihood(model.group, batch_shape=model.batch_shape).to(data.guess)
+    return learned(stand_in)[0]

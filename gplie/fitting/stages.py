@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..inference import ConvergenceError, Linearisation, Solver
+from ..inference import ConvergenceError, Linearisation, Splits
 from ..likelihoods import PoseLikelihood, WrappedGaussianLikelihood
 from ..models import LieGP
+from ..models.solutions import solve_model
 from .bursts import learn_intensity
 from .choice import choose_kernel, choose_mean_velocity
-from .outliers import Outliers
+from .outliers import MOST_REVIEWS, WORTH_A_REFIT, Outliers
 from .refine import refine
 from .report import estimates, outlier_rows
 from .sketch import Sketch, Tick, learned_noise
 from .starts import assign
-from .unrolled import Unrolled
+from .unrolled import Stretches, Unrolled
 
 # The most poses, of each series and of a whole batch, on which priors are compared.
 _SAMPLE = (1500, 4500)
-_MOST_REVIEWS = 4
-# New outliers force a new fit if they held this part of all the misfit.
-_WORTH_A_REFIT = 0.1
+# The winner is sketched on this many poses of each series, or this share. The finish on the group uses all.
+_ENOUGH, _ENOUGH_SHARE = 10_000, 0.05
 
 
 class _Pilot(NamedTuple):
@@ -51,7 +51,7 @@ class Stages:
                 model.likelihood = stand_in.to(values)
         is_plain = models[0].recording.initial_path is None and models[0].batch_shape == values.shape[:-2]
         if is_plain and (is_robust or self._deferred):
-            self.outliers = Outliers(times, values, models[0].assemble()[2])
+            self.outliers = Outliers(times, values, models[0].observations)
         self._pilot = self._fit_pilots(models)
         self.sketch = self._pilot.sketch
         self.model = self.sketch.model
@@ -60,7 +60,7 @@ class Stages:
         model, smoothed = self.model, self._pilot.solution
         if has_mean_velocity:
             choose_mean_velocity(self.sketch)
-        data = model.assemble()[2]
+        data = model.observations
         unrolled = Unrolled(
             data, None if smoothed is None else _at_readings(smoothed, data.is_anchor, data.guess)
         )
@@ -68,9 +68,10 @@ class Stages:
         self.sketch, self.report["kernels"] = choose_kernel(
             model, axes, unrolled.stretches(*_SAMPLE), self.tick
         )
-        self.sketch.refit(unrolled.stretches())
+        self.sketch.refit(_enough_of(unrolled))
         if has_intensity and isinstance(model.likelihood, PoseLikelihood):
             learn_intensity(self.sketch)
+        self.sketch.measure_information()
         self.sketch.pool()
 
     def finish(self) -> LieGP:
@@ -98,16 +99,11 @@ class Stages:
     def _refine(self) -> None:
         model = self.model
         if self.sketch is self._pilot.sketch:
-            self.sketch.refit(self.sketch.stretches.unrolled.stretches())
+            self.sketch.refit(_enough_of(self.sketch.stretches.unrolled))
+            self.sketch.measure_information()
         refine(model, self.sketch, self.tick)
-        if self.outliers is None:
-            return
-        for remaining in reversed(range(_MOST_REVIEWS)):
-            change = self.outliers.review(model, _solve(model), may_add=remaining > 0)
-            if change is None:
-                break
-            if change > _WORTH_A_REFIT:
-                refine(model, self.sketch, self.tick)
+        if self.outliers is not None:
+            self.outliers.settle(model, lambda: refine(model, self.sketch, self.tick))
 
     def _fit_pilots(self, models: list[LieGP]) -> _Pilot:
         """Fits each model's own kernel, while sorting out the outliers, and keeps the best."""
@@ -115,13 +111,13 @@ class Stages:
         if outliers is not None and outliers.is_out.any():
             models[0].set_train_data(self.times, outliers.kept)
         pilots = [self._fit_pilot(models[0])]
-        for _ in range(_MOST_REVIEWS):
+        for _ in range(MOST_REVIEWS):
             solution = pilots[0].solution
             change = None if outliers is None or solution is None else outliers.review(models[0], solution)
             if change is None:
                 break
             pilots[0] = self._fit_pilot(models[0])
-            if change < _WORTH_A_REFIT:
+            if change < WORTH_A_REFIT:
                 break
         for model in models[1:]:
             if outliers is not None and outliers.is_out.any():
@@ -136,11 +132,11 @@ class Stages:
         return best
 
     def _fit_pilot(self, model: LieGP) -> _Pilot:
-        stretches = Unrolled(model.assemble()[2]).stretches(_SAMPLE[0])
+        stretches = Unrolled(model.observations).stretches(_SAMPLE[0])
         sketch = Sketch(model, stretches, self.tick)
         if isinstance(model.likelihood, PoseLikelihood):
             try:
-                solution = _solve(model)
+                solution = solve_model(model, Splits.LOST_GAPS)
                 with torch.no_grad():
                     return _Pilot(sketch, solution, float(solution.log_evidence().sum()))
             except ConvergenceError:
@@ -158,11 +154,8 @@ class Stages:
             assign(own, noise, self.sketch.batch)
 
 
-@torch.no_grad()
-def _solve(model: LieGP) -> Linearisation:
-    """From a cold start, as a prediction does."""
-    prior, sensors, data = model.assemble()
-    return Solver(data).solve(prior, sensors)
+def _enough_of(unrolled: Unrolled) -> Stretches:
+    return unrolled.stretches((_ENOUGH_SHARE * unrolled.data.count).clamp(min=_ENOUGH))
 
 
 def _at_readings(solution: Linearisation, is_reading: Tensor, elsewhere: Tensor) -> Tensor:

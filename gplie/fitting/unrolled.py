@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..chain import Chain, DenseSteps, Sites
+from ..chain import Chain, Sites
 from ..inference import Observations, Prior, doubtful_gaps
 from ..inference.indexing import before, positions
 from ..inference.observations import like_axes
@@ -98,7 +98,7 @@ class Unrolled:
             )
         return self._moves[lag]
 
-    def stretches(self, most_of_each: float = math.inf, most_in_all: float = math.inf) -> Stretches:
+    def stretches(self, most_of_each: Tensor | float = math.inf, most_in_all: float = math.inf) -> Stretches:
         """About this many poses, evenly spread over each series and over the batch."""
         knots = self.data.knots
         is_real = knots.sensor >= 0
@@ -145,35 +145,32 @@ class Stretches:
         own = (~self.values[:, 0].isnan()).sum(1)
         return torch.zeros_like(self.unrolled.data.count).index_add(0, self.owner, own)
 
-    def terms(self, prior: Prior, noise: Tensor, is_wanted: Tensor) -> Tensor:
-        """Minus twice the log-evidence of the wanted axes (B, dim), given each stretch's first pose.
+    def terms(self, prior: Prior, noise: Tensor, levels: Tensor | None, is_wanted: Tensor) -> Tensor:
+        """Minus twice the log-evidence of the wanted axes (T, B, dim), given each stretch's first pose.
 
-        It comes as two terms (B, dim, 2): the misfit, and the log-determinant. `noise` is (B, K or 1, dim).
+        The prior holds T trials of each series. The result is two terms (T · B, dim, 2): the misfit, and the
+        log-determinant. `noise` and the `levels` of the process noise are (T · B or B, K or 1, dim).
         """
-        piece, axis = is_wanted[self.owner].nonzero(as_tuple=True)
-        owner, times, rows = self.owner[piece], self.times[piece], self.rows[piece]
+        trial, piece, axis = is_wanted[:, self.owner].nonzero(as_tuple=True)
+        member, times = trial * is_wanted.shape[1] + self.owner[piece], self.times[piece]
 
         def along(per_knot: Tensor) -> Tensor:
-            return per_knot[owner[:, None], rows if per_knot.shape[1] > 1 else 0, axis[:, None]][
-                ..., None, None
-            ]
+            rows = self.rows[piece] if per_knot.shape[1] > 1 else 0
+            return per_knot[member[:, None] % len(per_knot), rows, axis[:, None], None, None]
 
         own = {
-            name: getattr(prior.space, name)[owner, axis]
+            name: getattr(prior.space, name)[member, axis]
             for name in ("drift", "diffusion", "initial", "rate")
         }
-        width = _FLAT * noise.detach().nanmean(1)[owner, axis]
+        width = _FLAT * noise.detach().nanmean(1)[member % len(noise), axis]
         own["initial"] = own["initial"] + pad(width[:, None, None], (0, prior.space.size - 1) * 2)
         # The depth only bounds a series' length. With one value for each size, kernels share compiled code.
-        space = replace(prior.space, depth=prior.space.size, **own)
-        if prior.intensity is None:
-            steps = space.steps(times)
-        else:
-            transition, spread = space.discretise(times - before(times))
-            levels = along(prior.level(self.unrolled.data.knots.middles))
-            spread = torch.cat([space.initial.unsqueeze(1), (spread * levels)[:, 1:]], 1)
-            steps = DenseSteps(transition, spread.new_zeros(1, 1, space.size, 1), spread)  # type: ignore[assignment]
-        values = self.values[piece, axis] - prior.mean_velocity[owner, axis, None] * times
+        steps = replace(prior.space, depth=prior.space.size, **own).steps(times)
+        if levels is not None:
+            steps = steps._replace(levels=along(levels).expand_as(steps.times))
+        values = self.values[piece, axis] - prior.mean_velocity[member, axis, None] * times
         misfit, log_determinant, _ = Chain(steps, Sites(None, values[..., None, None], along(noise))).terms()
         terms = torch.stack([misfit, log_determinant - width.log()], -1)
-        return terms.new_zeros(*is_wanted.shape, 2).index_put((owner, axis), terms, accumulate=True)
+        return terms.new_zeros(*prior.mean_velocity.shape, 2).index_put(
+            (member, axis), terms, accumulate=True
+        )

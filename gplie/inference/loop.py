@@ -44,9 +44,7 @@ class ConvergenceError(RuntimeError):
     def __str__(self) -> str:
         return (
             f"The search for the most probable path{self._which} {self.what}. The kernel or the noise is far "
-            "from what the data show, or the data have outliers. A kernel on the path must be as wide as the "
-            "distance travelled: for motion that travels, use an IntegratedKernel. gplie.fit finds starting "
-            "values from the data."
+            "from what the data show, or the data have outliers. gplie.fit finds starting values from the data."
         )
 
 

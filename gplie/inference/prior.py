@@ -43,7 +43,10 @@ class Prior:
     def build(
         cls, group: Group, kernel: StateSpace, mean_velocity: Tensor, batch: torch.Size, data: Observations
     ) -> Prior:
-        """From a kernel and a mean velocity whose batch axes broadcast to (*batch, dim)."""
+        """From a kernel and a mean velocity whose batch axes broadcast to (*batch, dim).
+
+        The data's series are the last axes of `batch`.
+        """
         space = kernel.increments()
 
         def flat(tensor: Tensor, event: int) -> Tensor:
@@ -55,7 +58,8 @@ class Prior:
             orders = initial.new_tensor([role.derivative or 0 for role in space.roles])
             free = initial.new_tensor([role.is_free for role in space.roles]) * (orders > 0)
             widths = data.mean_square_move[..., None] / data.typical_step[:, None, None] ** (2 * orders)
-            initial = initial + torch.diag_embed(_FREE_VARIANCE * free * widths)
+            wide = torch.diag_embed(_FREE_VARIANCE * free * widths)
+            initial = (initial.view(-1, *wide.shape) + wide).flatten(0, 1)
         drift, diffusion, rate = flat(space.drift, 2), flat(space.diffusion, 2), flat(space.rate, 0)
         space = replace(space, drift=drift, diffusion=diffusion, initial=initial, rate=rate)
         return cls(group, space, flat(mean_velocity, 0))
@@ -75,14 +79,9 @@ class Prior:
 
     def level(self, times: Tensor) -> Tensor:
         """The factor (B, K, 1 or dim) on the noise of the steps whose middles are at `times` (B, K)."""
-        if self.intensity is None:
-            return times.new_ones(1, 1, 1)
-        known, logs = self.intensity
-        right = torch.searchsorted(known, times.detach().contiguous()).clamp(max=known.shape[1] - 1)
-        left = (right - 1).clamp(min=0)
-        start, end = take(known, left), take(known, right)
-        fraction = ((times.detach() - start) / (end - start)).nan_to_num(0.0).clamp(0, 1)
-        return torch.lerp(take(logs, left), take(logs, right), fraction.unsqueeze(-1)).exp()
+        return (
+            times.new_ones(1, 1, 1) if self.intensity is None else interpolate_levels(*self.intensity, times)
+        )
 
     def held_at(self, times: Tensor) -> Prior:
         """The prior whose noise keeps, for all time, the level that it has at `times` (B,)."""
@@ -108,6 +107,15 @@ class Prior:
     def is_rough(self) -> Tensor:
         """The axes (B, dim) whose paths have no derivative."""
         return self.space.diffusion[..., 0, 0] > 0
+
+
+def interpolate_levels(known: Tensor, logs: Tensor, times: Tensor) -> Tensor:
+    """exp of the logarithms (B, J, n) at the `known` times (B, J), interpolated to times (B, K)."""
+    right = torch.searchsorted(known, times.detach().contiguous()).clamp(max=known.shape[1] - 1)
+    left = (right - 1).clamp(min=0)
+    start, end = take(known, left), take(known, right)
+    fraction = ((times.detach() - start) / (end - start)).nan_to_num(0.0).clamp(0, 1)
+    return torch.lerp(take(logs, left), take(logs, right), fraction.unsqueeze(-1)).exp()
 
 
 def as_rows(per_axis: Tensor) -> Tensor:

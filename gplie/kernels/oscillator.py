@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..statespace import StateSpace, oscillator
 from .base import StateSpaceKernel
-from .hyperparameters import register_hyperparameter
+
+# Pickles of a kernel with a prior may name `_read` and `_write` in this module.
+from .hyperparameters import _read, _write, register_hyperparameter  # noqa: F401
 
 
 class OscillatorKernel(StateSpaceKernel):

@@ -8,7 +8,8 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from ..kernels.hyperparameters import register_hyperparameter
+# Pickles of a likelihood with a prior may name `_read` and `_write` in this module.
+from ..kernels.hyperparameters import _read, _write, register_hyperparameter  # noqa: F401
 
 
 class Positive:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,19 +16,7 @@ from .. import kernels
 from ..densities.checks import broadcast
 from ..distributions import WrappedNormal
 from ..groups import Group
-from ..inference import (
-    ConvergenceError,
-    Linearisation,
-    Observations,
-    PathPosterior,
-    Prior,
-    Problem,
-    Reference,
-    Sensor,
-    Solver,
-    Splits,
-    Stream,
-)
+from ..inference import Observations, Prior, Sensor, Solver
 from ..likelihoods import LieLikelihood, PoseLikelihood
 from ..likelihoods.parameters import register_constant
 from .clock import Clock, require_precision
@@ -38,14 +25,14 @@ from .objects import from_matrices
 from .posterior import Arrangement, LiePosterior
 from .recording import Recording
 from .series import Series, as_observations
+from .solutions import Solutions
 from .summary import Summary
 
-_LARGEST_COMPARED_TENSOR = 4096
 # A far forecast needs its time only to this part of the way there.
 _FORECAST_PRECISION = 0.005
 _FINEST_QUERY = 0.005
 _TIMES_FOR_A_SCALE = 64
-_NO_CACHE = dict.fromkeys(("solver", "_data", "_batch", "_fingerprint", "_solved", "_stream", "_own_input"))
+_NO_CACHE = dict.fromkeys(("solver", "_data", "_batch", "_solutions", "_own_input"))
 
 
 class PriorAt(NamedTuple):
@@ -75,9 +62,7 @@ class LieGP(gpytorch.models.GP):
     solver: Solver | None
     _data: Observations | None
     _batch: torch.Size
-    _fingerprint: list[Any] | None
-    _solved: tuple[Reference, PathPosterior] | None
-    _stream: Stream | None
+    _solutions: Solutions
     _updates: list[Series]
     #: The tensors that a training loop passes for the model's own data, which need not be checked each time.
     _own_input: tuple[Tensor, Tensor] | None
@@ -94,6 +79,9 @@ class LieGP(gpytorch.models.GP):
         time_unit: str | None = None,
     ) -> None:
         super().__init__()
+        # GPyTorch's hook is a bound method. That cycle would keep a dropped model's gigabytes alive.
+        self._load_state_dict_pre_hooks.clear()
+        self._register_load_state_dict_pre_hook(LieGP._load_state_hook_ignore_shapes, with_module=True)
         self.likelihood, self.group = _require_likelihood(likelihood), likelihood.group
         self.covar_module = kernels.convert(covar_module)
         self.prior_group = prior_group or self.group
@@ -153,25 +141,25 @@ class LieGP(gpytorch.models.GP):
                 poses,
                 self.likelihood,
             )
-            stream = self._stream or self._open_stream()
+            self._solutions.open_stream(self)
             if broadcast(model=self._batch, pose=row.times.shape[:-1]) != self._batch:
                 raise ValueError(
                     f"Expected a pose for each series of {tuple(self._batch)}, got {tuple(poses.shape)}."
                 )
             self._updates.append(row)
-            self._data = self._solved = self._stream = self._own_input = self.solver = None
-            flat = row.flat(self._batch)
-            if stream.accepts(flat.times):
-                # If the window cannot be solved, the next query meets the same failure on the whole series.
-                with suppress(ConvergenceError):
-                    stream.append(*flat)
-                    self._stream = stream
+            self._data = self._own_input = self.solver = None
+            self._solutions.append(row.flat(self._batch))
 
     @property
     def recording(self) -> Recording:
         if self._updates:
             self._recording, self._updates = self._recording.extended(self._updates), []
         return self._recording
+
+    @property
+    def observations(self) -> Observations:
+        """All sensors' readings, merged in time."""
+        return self._data or self.assemble()[2]
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
@@ -199,7 +187,7 @@ class LieGP(gpytorch.models.GP):
         """The law of g(t_from)⁻¹ g(t_to). The two ends' errors are correlated, and largely cancel."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
             ends = torch.broadcast_tensors(self._read_query(t_from), self._read_query(t_to))
-            path = self._path(torch.minimum(*ends))
+            path = self._solutions.posterior(self, torch.minimum(*ends))
             arrangement = Arrangement(self._batch, ends[0].shape or torch.Size([1]))
             mean, covariance = path.relative(self.group, *map(arrangement.flatten, ends))
             results = [arrangement.restore(part).to(self._like.dtype) for part in (mean, covariance)]
@@ -242,7 +230,7 @@ class LieGP(gpytorch.models.GP):
                 )
             noise = self.likelihood.typical_covariance()
         seconds = torch.atleast_1d(self._read_query(times))
-        path = self._path(seconds)
+        path = self._solutions.posterior(self, seconds)
         if seconds.ndim == len(self._batch) + 2 and seconds.shape[-1] == 1:
             seconds = seconds.squeeze(-1)
         return LiePosterior(path, self.group, seconds, self._batch, self._like.dtype, noise, times)
@@ -262,51 +250,6 @@ class LieGP(gpytorch.models.GP):
             farthest = float((seconds.detach() - own.median()).abs().max()) if len(own) else math.inf
             require_precision(times, clock.unit, max(_FORECAST_PRECISION * farthest, _FINEST_QUERY))
         return seconds
-
-    def _path(self, seconds: Tensor) -> PathPosterior:
-        """The posterior under the present hyperparameters, however the model came by them."""
-        needs_graph = torch.is_grad_enabled() and any(
-            parameter.requires_grad for parameter in self.parameters()
-        )
-        with torch.inference_mode(False), torch.no_grad():
-            stream = self._current_stream()
-            if (
-                stream
-                and self._solved is None
-                and not needs_graph
-                and seconds.numel()
-                and stream.accepts(seconds.min())
-            ):
-                return stream.posterior()
-            if self._solved is None:
-                solution, data = self._solve()
-                self._solved = solution.reference, PathPosterior(solution, data.typical_step)
-        (knots, poses, velocities), posterior = self._solved
-        if not needs_graph:
-            return posterior
-        prior, sensors, _ = self.assemble()
-        return PathPosterior(
-            Linearisation(Problem.build(prior, sensors, knots), poses, velocities), posterior.typical_step
-        )
-
-    def _solve(self) -> tuple[Linearisation, Observations]:
-        prior, sensors, data = self.assemble()
-        return Solver(data, Splits.LOST).solve(prior, sensors), data
-
-    def _current_stream(self) -> Stream | None:
-        """Drops what was solved under other hyperparameters, and gives the stream if there still is one."""
-        fingerprint = [_fingerprint(tensor) for tensor in (*self.parameters(), *self.buffers())]
-        if fingerprint != self._fingerprint:
-            self._fingerprint, self._solved, self._stream = fingerprint, None, None
-        return self._stream
-
-    def _open_stream(self) -> Stream:
-        self._current_stream()
-        sensors = self.assemble()[1]
-        is_plain = len(sensors) == 1 and isinstance(self.likelihood, PoseLikelihood)
-        if not is_plain or sensors[0].arguments[0].shape[1] > 1:
-            raise ValueError("update needs a model with one sensor, of poses that all have the same noise.")
-        return Stream(self._solve()[0], sensors[0])
 
     def _assemble(self, recording: Recording) -> tuple[torch.Size, Prior, list[Sensor], Observations]:
         space, arguments = self.covar_module.state_space(), self._site_arguments()
@@ -340,7 +283,7 @@ class LieGP(gpytorch.models.GP):
 
     def _clear_cache(self) -> None:
         """GPyTorch calls this on a change of mode and when a state dict is loaded."""
-        self.__dict__.update(_NO_CACHE)
+        self.__dict__.update(_NO_CACHE, _solutions=Solutions())
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         # The data follow the model to another device, but never to a coarser dtype.
@@ -351,6 +294,10 @@ class LieGP(gpytorch.models.GP):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, **_NO_CACHE}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._clear_cache()
 
 
 def _require_likelihood(likelihood: Any) -> LieLikelihood:
@@ -372,10 +319,3 @@ def _same_bits(given: Sequence[Any], known: Sequence[Any]) -> bool:
         and bits(a).equal(bits(b))
         for a, b in zip(given, known, strict=True)
     )
-
-
-def _fingerprint(tensor: Tensor) -> Any:
-    """Changes when the tensor does. Reading a large one would cost more than the query."""
-    if tensor.numel() <= _LARGEST_COMPARED_TENSOR:
-        return tensor.shape, tensor.numpy(force=True).tobytes()
-    return tensor.data_ptr(), tensor._version, float(tensor.detach().sum()) if tensor.requires_grad else None

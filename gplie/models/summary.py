@@ -12,12 +12,13 @@ import pandas as pd
 import torch
 from scipy.special import chdtri
 
-from ..inference import ConvergenceError, Solver, Splits
+from ..inference import ConvergenceError
 from ..io.objects import tangent_names
 from ..kernels import BrownianKernel, IntegratedKernel, ScaleKernel
 from ..likelihoods import PoseLikelihood
 from .calibration import left_out
 from .hyperparameters import Hyperparameter, axes_shape, hyperparameters, is_duration
+from .solutions import solve_model
 
 # A lengthscale is undetermined if its logarithm has a larger standard error than this.
 _VAGUE = 0.9
@@ -143,7 +144,7 @@ def _rows(model: Any, parameter: Hyperparameter) -> pd.DataFrame:
     )
     is_determined = np.full(len(value), True)
     if is_current and is_duration(parameter):
-        times = model.assemble()[2].knots.times
+        times = model.observations.knots.times
         is_determined = (log_error < _VAGUE) & (value < float((times[:, -1] - times[:, 0]).max()))
     columns = (
         np.arange(len(value)) // width,
@@ -196,13 +197,12 @@ def _calibration(model: Any) -> dict[str, float]:
     """Over the first sensor's poses, apart from the outliers that `fit` found."""
     if not isinstance(model.likelihood, PoseLikelihood):
         return {}
-    prior, sensors, data = model.assemble()
     try:
-        solution = Solver(data, Splits.LOST).solve(prior, sensors)
+        solution = solve_model(model)
     except ConvergenceError:
         return {}
     knots, dim = solution.problem.knots, model.group.dim
-    is_counted = (knots.sensor == 0) & (data.count[:, None] > 1)
+    is_counted = (knots.sensor == 0) & (model.observations.count[:, None] > 1)
     for *series, row in _places(model.fit_report.get("outliers", [])):
         member = int(np.ravel_multi_index(series, model.batch_shape)) if series else 0
         is_counted[member] &= knots.row[member] != row

@@ -17,7 +17,8 @@ from .series import TracedSeries
 class SdeSteps(NamedTuple):
     """Sorted `times` (..., N, 1, 1), `rate` (..., 1, 1, 1) and matrices (..., 1, m, m).
 
-    `initial` is the state's covariance at the first time.
+    `initial` is the state's covariance at the first time. `levels` (..., N, 1, 1), if given, multiplies the
+    noise of the step up to each later time.
     """
 
     drift: Any
@@ -26,6 +27,7 @@ class SdeSteps(NamedTuple):
     rate: Any
     depth: int
     times: Any
+    levels: Any = None
 
     @property
     def size(self) -> int:
@@ -35,6 +37,8 @@ class SdeSteps(NamedTuple):
         steps = self.times[..., 0, 0].diff()
         matrices = self.drift[..., 0, :, :], self.diffusion[..., 0, :, :]
         transition, noise = discretise(*matrices, self.rate[..., 0, 0, 0], self.depth, steps)
+        if self.levels is not None:
+            noise = noise * self.levels[..., 1:, :, :]
         batch = torch.broadcast_shapes(noise.shape[:-3], self.initial.shape[:-3])
         initial, transition, noise = (m.expand(*batch, -1, -1, -1) for m in (self.initial, transition, noise))
         transition = torch.cat([torch.zeros_like(initial), transition], -3)
@@ -52,16 +56,22 @@ class _SdeReader:
         )
 
     def at(self, k: Scalar) -> tuple[Any, Any, Any]:
-        self.transition, noise = self.series.at(self._step(k))
+        self.transition, self.noise = self.series.at(self._step(k))
+        noise = self._at_level(k, self.noise)
         # Step 0 has length zero, and its transition acts on a state that is zero.
         with when(k < 1):
             noise[...] = self.steps.initial[0]
         return self.transition, Matrix.zeros(self.steps.size, 1), noise
 
     def pull(self, k: Scalar, transition: Any, shift: Any, noise: Any) -> None:
-        self.series.pull(transition, noise)
         with when(k < 1):
             accumulate(self.gradients.initial, 0, noise)
+        if self.gradients.levels is not None:
+            with when(k > 0):
+                self.gradients.levels.add(k, (noise * self.noise).sum())
+        noise = self._at_level(k, noise)
+        if self._learns_the_kernel:
+            self.series.pull(transition, noise)
         if self.gradients.times is not None:
             with when(k > 0):
                 to_step = self.series.step_gradient(self.transition, transition, noise)
@@ -69,8 +79,16 @@ class _SdeReader:
                 self.gradients.times.add(k - 1, -to_step)
 
     def finish(self) -> None:
-        for buffer, gradient in zip(self.gradients[:2], self.series.finish(), strict=True):
-            accumulate(buffer, 0, gradient)
+        if self._learns_the_kernel:
+            for buffer, gradient in zip(self.gradients[:2], self.series.finish(), strict=True):
+                accumulate(buffer, 0, gradient)
+
+    @property
+    def _learns_the_kernel(self) -> bool:
+        return self.gradients.drift is not None or self.gradients.diffusion is not None
+
+    def _at_level(self, k: Scalar, noise: Matrix) -> Matrix:
+        return noise if self.steps.levels is None else noise * self.steps.levels[k].item()
 
     def _step(self, k: Scalar) -> Scalar:
         return self.steps.times[k].item() - self.steps.times[where(k > 0, k - 1, 0)].item()
