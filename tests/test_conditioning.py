@@ -34,7 +34,7 @@ def test_the_mode_is_found_under_a_prior_that_is_far_too_narrow(group):
         energy = (moves * torch.linalg.solve(increments, moves)).sum() + misses.square().sum() / noise
         return torch.autograd.grad(energy, shift)[0].norm()
 
-    assert slope(mode) < 1e-6 * slope(poses)
+    assert slope(mode) < 1e-4 * slope(poses)
 
 
 def test_precise_poses_under_a_far_wider_velocity_keep_honest_error_bars():

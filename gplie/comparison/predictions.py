@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..distributions import WrappedNormal
+from ..fitting.bursts import level_ahead
 from ..groups import Group
 from ..likelihoods import ContaminatedLikelihood
 from ..models import Intensity, LieGP
@@ -86,9 +87,10 @@ def _pasts(model: LieGP, split: Split) -> LieGP:
         # A level after the origin would tell how lively the future is.
         knots, levels = (part[0] for part in model.intensity.flat(torch.Size()))
         last = (torch.searchsorted(knots, times[origins], right=True) - 1).clamp(min=0)
-        copy.intensity = Intensity(
-            knots, levels[torch.arange(len(knots), device=last.device).minimum(last[:, None])]
-        )
+        average = levels.exp().cumsum(0)[last] / (last[:, None] + 1)
+        is_past = torch.arange(len(knots), device=last.device) < last[:, None]
+        ahead = level_ahead(levels[last], average)
+        copy.intensity = Intensity(knots, torch.where(is_past[..., None], levels, ahead[:, None]))
     return copy
 
 

@@ -87,13 +87,17 @@ def learn_intensity(sketch: Sketch) -> None:
             _, size, number = measure(shared.mean + own.mean)
     # Error bars need the level's mean, which exceeds its mode most where the data say least.
     levels = shared.mean + own.mean + (shared.variance + own.variance) / 2
-    # The levels at the ends hold for all forecasts, and a rest does not last.
     is_end = ((times == times[:, :1]) | (times == times[:, -1:]))[:, None]
     average = (levels.exp() * ~is_end).sum(-1, keepdim=True) / (~is_end).sum(-1, keepdim=True).clamp(min=1)
-    levels = torch.where(is_end, torch.logaddexp(levels, average.log()) - math.log(2), levels)
+    levels = torch.where(is_end, level_ahead(levels, average), levels)
     levels = levels.masked_fill(~is_live[..., None], 0.0)
     sketch.levels, by_node = levels_at_knots(levels), levels.mT.reshape(*sketch.batch, *levels.mT.shape[1:])
     model.intensity = Intensity(times.view(*sketch.batch, -1), by_node).requires_grad_(False)
+
+
+def level_ahead(last: Tensor, average: Tensor) -> Tensor:
+    """The log-level that holds for all forecasts, from the last one and the average level. A rest does not last."""
+    return torch.logaddexp(last, average.log()) - math.log(2)
 
 
 def _nodes(data: Observations) -> Tensor:
