@@ -72,6 +72,8 @@ class Sketch:
         self.spread: Tensor | None = None
         self._starts = [[self._start(timescale) for timescale in group] for group in _TIMESCALES]
         self.weak_prior = self.hyperprior = self._bounded(torch.stack(sum(self._starts, [])).mean(0))
+        if any(each.kind == "period_length" for each in parameters):
+            self._starts.append([self._start(_TIMESCALES[1][0], in_rhythm=True)])
         self.search()
 
     def search(self) -> None:
@@ -169,8 +171,8 @@ class Sketch:
     def _per_problem(self, values: Tensor) -> Tensor:
         return values.reshape(self.axes).sum_to_size(self.problems).flatten()
 
-    def _start(self, timescale: float) -> Tensor:
-        start_kernel(self.model, self.stretches.unrolled, timescale)
+    def _start(self, timescale: float, in_rhythm: bool = False) -> Tensor:
+        start_kernel(self.model, self.stretches.unrolled, timescale, in_rhythm)
         return self.coordinates.read()
 
     def _bounded(self, centre: Tensor) -> Hyperprior:

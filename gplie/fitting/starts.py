@@ -11,7 +11,7 @@ from ..models.hyperparameters import Hyperparameter, axes_shape, hyperparameters
 from .unrolled import Unrolled
 
 _NEXT_TIMESCALE = 4.0
-_QUALITY = 2.0
+_QUALITY, _QUALITY_IN_RHYTHM = 2.0, 8.0
 _LEAST_BESIDE_DRIFT = 1e-6
 # An oscillation's period that is like a lengthscale of one.
 _PERIOD = 2.0
@@ -22,17 +22,22 @@ def learned(module: torch.nn.Module) -> list[Hyperparameter]:
 
 
 @torch.no_grad()
-def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float) -> None:
+def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float, in_rhythm: bool = False) -> None:
     """Sets lengthscales to `timescale` steps, then variances so that moves are as large as the data's."""
     parameters, batch = learned(model.covar_module), model.batch_shape
     seen, elapsed = unrolled.move(int(timescale))
     seconds = (timescale * unrolled.data.typical_step).unsqueeze(-1).expand_as(seen)
+    count = sum(each.kind == "period_length" for each in parameters)
+    rhythms = list(unrolled.rhythms[..., :count].sort(-1).values.unbind(-1)) if in_rhythm else []
     for each in parameters:
-        if is_duration(each):
+        if each.kind == "period_length" and rhythms:
+            assign(each, rhythms.pop(0), batch)
+            seconds = seconds * _NEXT_TIMESCALE
+        elif is_duration(each):
             assign(each, seconds * (_PERIOD if each.kind == "period_length" else 1.0), batch)
             seconds = seconds * _NEXT_TIMESCALE
         elif each.kind == "quality_factor":
-            assign(each, torch.full_like(seen, _QUALITY), batch)
+            assign(each, torch.full_like(seen, _QUALITY_IN_RHYTHM if in_rhythm else _QUALITY), batch)
     drift = model.mean_velocity.expand(*batch, -1).reshape_as(seen) * elapsed
     seen = torch.maximum(seen - drift.square(), _LEAST_BESIDE_DRIFT * seen)
     seen = torch.maximum(seen - 2 * unrolled.noise_estimate, seen / 100) + unrolled.noise_floor

@@ -17,7 +17,7 @@ from ..inference.observations import like_axes
 from ..likelihoods.screening import median_variance, off_polynomial, typical_square
 
 _LONGEST_STRETCH = 500
-_FLAT = 1e10
+_FLAT, _FLAT_JUMP = 1e10, 1e4
 # Noise is never taken to be below this part of a typical move, or the rounding of the coordinates.
 _FINEST_NOISE = 1e-7
 _ROUNDING = 1e-14
@@ -25,6 +25,7 @@ _ROUNDING = 1e-14
 _HIGH_ORDER = 11
 _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 4000
 _LEAST_SHARE_OF_NOISE = 0.15
+_LONGEST_SPECTRUM, _APART = 4096, 1.6
 
 
 class Unrolled:
@@ -82,6 +83,30 @@ class Unrolled:
         squares = off_polynomial(times, self.path, _HIGH_ORDER, times.shape[1] // _ENOUGH_WINDOWS + 1)
         return median_variance(squares) * (squares.isfinite().sum(1) >= _FEWEST_WINDOWS)
 
+    @cached_property
+    def rhythms(self) -> Tensor:
+        """The periods (B, dim, 2) of the two highest peaks in the velocity's spectrum, the highest first."""
+        knots, step = self.data.knots, self.data.typical_step[:, None]
+        ticks = ((knots.middles - knots.times[:, :1]) / step).round().long()
+        size = min(int(ticks.max()) + 1, _LONGEST_SPECTRUM)
+        moves = self.path.diff(dim=1, prepend=self.path[:, :1] * torch.nan)
+        moves = moves.masked_fill(((self.place_in_run == 0) | (ticks >= size))[..., None], torch.nan)
+        moves = (moves - knots.steps[..., None] * moves.nansum(1, True) / size / step[..., None]).nan_to_num(
+            0.0
+        )
+        ticks = ticks.clamp(max=size - 1)[..., None].expand_as(moves)
+        grid = moves.new_zeros(len(moves), 4 * size, moves.shape[-1]).scatter_add_(1, ticks, moves)
+        # Differences raise white noise most at the highest frequencies.
+        frequency = torch.fft.rfftfreq(4 * size, dtype=grid.dtype, device=grid.device)
+        noise = 4 * (math.pi * frequency).sin().square() * self.noise_estimate[..., None] * size
+        power = torch.fft.rfft(grid.mT).abs().square() - 6 * noise
+        peaks = []
+        for _ in range(2):
+            peaks.append(frequency[power.masked_fill(frequency < 1.5 / size, -math.inf).argmax(-1)])
+            ratio = frequency / peaks[-1][..., None]
+            power = power.masked_fill((ratio > 1 / _APART) & (ratio < _APART), -math.inf)
+        return step[..., None] / torch.stack(peaks, -1).clamp(min=1 / size)
+
     def move(self, lag: int) -> tuple[Tensor, Tensor]:
         """The mean square (B, dim) of the move over about this many rows, and the time (B, 1) that it takes."""
         if lag not in self._moves:
@@ -102,9 +127,9 @@ class Unrolled:
         """About this many poses, evenly spread over each series and over the batch."""
         knots = self.data.knots
         is_real = knots.sensor >= 0
-        runs = int(((self.place_in_run == 0) & is_real).sum())
-        length = min(_LONGEST_STRETCH, 2 * int(is_real.sum()) // runs + 1, int(self.place_in_run.max()) + 1)
-        is_first = (self.place_in_run % length == 0) & is_real
+        index = positions(knots.times)
+        length = min(_LONGEST_STRETCH, 2 * int(is_real.sum()) // len(index) + 1, index.shape[1])
+        is_first = (index % length == 0) & is_real
         share = (most_of_each / self.data.count).clamp(max=1.0)
         series_share = min(most_in_all / float((share * self.data.count).sum()), 1.0)
         is_kept = (
@@ -112,14 +137,15 @@ class Unrolled:
             & _every(positions(knots.times.T)[0], series_share)[:, None]
         )
         owner, first = (is_first & is_kept).nonzero(as_tuple=True)
-        offsets = torch.arange(length, device=owner.device)
-        rows = (first[:, None] + offsets).clamp(max=is_real.shape[1] - 1)
-        member = owner[:, None]
-        is_inside = self.place_in_run[member, rows] - self.place_in_run[member, first[:, None]] == offsets
-        rows = torch.where(is_inside, rows, 0).cummax(1).values
+        rows = first[:, None] + torch.arange(length, device=owner.device)
+        is_outside, rows, member = rows >= index.shape[1], rows.clamp(max=index.shape[1] - 1), owner[:, None]
         times, path = knots.times[member, rows], self.path[member, rows]
-        path = (path - path[:, :1].nan_to_num(0.0)).masked_fill(~is_inside.unsqueeze(-1), torch.nan)
-        return Stretches(self, owner, rows, times - times[:, :1], path.mT.contiguous())
+        path = (path - path[:, :1].nan_to_num(0.0)).masked_fill(is_outside.unsqueeze(-1), torch.nan)
+        # The path starts afresh after a doubtful gap. Its velocity carries on, and with it any slow rhythm.
+        is_cut = (self.place_in_run[member, rows] == 0) & ~is_outside
+        width = path.nan_to_num(0.0).square().amax(1) + _FLAT_JUMP * self.noise_estimate[owner]
+        jumps = _FLAT_JUMP * width.unsqueeze(-1) * is_cut.unsqueeze(1)
+        return Stretches(self, owner, rows, times - times[:, :1], path.mT.contiguous(), jumps)
 
 
 def _every(index: Tensor, share: Tensor | float) -> Tensor:
@@ -136,8 +162,9 @@ class Stretches:
     owner: Tensor
     rows: Tensor
     times: Tensor
-    #: (M, dim, L).
+    #: (M, dim, L): the path, and the variance by which it may jump in the step up to each knot.
     values: Tensor
+    jumps: Tensor
 
     @cached_property
     def count(self) -> Tensor:
@@ -166,6 +193,7 @@ class Stretches:
         own["initial"] = own["initial"] + pad(width[:, None, None], (0, prior.space.size - 1) * 2)
         # The depth only bounds a series' length. With one value for each size, kernels share compiled code.
         steps = replace(prior.space, depth=prior.space.size, **own).steps(times)
+        steps = steps._replace(jumps=self.jumps[piece, axis, :, None, None])
         if levels is not None:
             steps = steps._replace(levels=along(levels).expand_as(steps.times))
         values = self.values[piece, axis] - prior.mean_velocity[member, axis, None] * times

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from ..chain.model import Reader, accumulate
 from ..compiled.algebra import where
@@ -17,8 +18,8 @@ from .series import TracedSeries
 class SdeSteps(NamedTuple):
     """Sorted `times` (..., N, 1, 1), `rate` (..., 1, 1, 1) and matrices (..., 1, m, m).
 
-    `initial` is the state's covariance at the first time. `levels` (..., N, 1, 1), if given, multiplies the
-    noise of the step up to each later time.
+    `initial` is the state's covariance at the first time. Two optional fields (..., N, 1, 1) change the noise of
+    the step up to each later time: `levels` multiplies it, and the constant `jumps` adds to its first variance.
     """
 
     drift: Any
@@ -28,6 +29,7 @@ class SdeSteps(NamedTuple):
     depth: int
     times: Any
     levels: Any = None
+    jumps: Any = None
 
     @property
     def size(self) -> int:
@@ -39,6 +41,8 @@ class SdeSteps(NamedTuple):
         transition, noise = discretise(*matrices, self.rate[..., 0, 0, 0], self.depth, steps)
         if self.levels is not None:
             noise = noise * self.levels[..., 1:, :, :]
+        if self.jumps is not None:
+            noise = noise + pad(self.jumps[..., 1:, :, :], (0, self.size - 1) * 2)
         batch = torch.broadcast_shapes(noise.shape[:-3], self.initial.shape[:-3])
         initial, transition, noise = (m.expand(*batch, -1, -1, -1) for m in (self.initial, transition, noise))
         transition = torch.cat([torch.zeros_like(initial), transition], -3)
@@ -58,6 +62,9 @@ class _SdeReader:
     def at(self, k: Scalar) -> tuple[Any, Any, Any]:
         self.transition, self.noise = self.series.at(self._step(k))
         noise = self._at_level(k, self.noise)
+        if self.steps.jumps is not None:
+            noise = noise.clone()
+            noise.put(0, 0, noise.item() + self.steps.jumps[k].item())
         # Step 0 has length zero, and its transition acts on a state that is zero.
         with when(k < 1):
             noise[...] = self.steps.initial[0]
