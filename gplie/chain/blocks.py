@@ -35,8 +35,12 @@ class BlockChain:
     def covariances(self) -> Smoothed:
         return Smoothed(*map(self._join_blocks, self._chain.covariances()))
 
-    def marginals(self) -> Tensor:
-        return self._join_blocks(self._chain.marginals())
+    def marginals_at(self, members: Tensor, knots: Tensor) -> Tensor:
+        return self._join_flat(self._chain.marginals_at(*self._each_block(members, knots)))
+
+    def links_at(self, members: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
+        gain, residual = self._chain.links_at(*self._each_block(members, knots))
+        return self._join_flat(gain), self._join_flat(residual)
 
     def residuals(self) -> tuple[Tensor, Tensor]:
         residual, precision = self._chain.residuals()
@@ -48,6 +52,13 @@ class BlockChain:
 
     def lead_variances(self, count: int) -> Tensor:
         return self._join_rows(self._chain.lead_variances(self._shape[2]).unsqueeze(-1)).squeeze(-1)
+
+    def _each_block(self, members: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = torch.arange(self._shape[1], device=members.device)
+        return (members * len(blocks) + blocks[:, None]).flatten(), knots.repeat(len(blocks))
+
+    def _join_flat(self, parts: Tensor) -> Tensor:
+        return self._join_blocks(parts.unflatten(0, (1, self._shape[1], -1)))[0]
 
     def _rows(self, matrices: Tensor) -> Tensor:
         """(B, K, m · axes, c) as (B, blocks, K, m · width, c)."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,6 +55,20 @@ class Chain:
         """The smoothed covariances (..., N, n, n) alone, in a third of the memory."""
         return self._backward_pass("marginals")[0]
 
+    def marginals_at(self, members: Tensor, knots: Tensor) -> Tensor:
+        """Those (Q, n, n) at flat indices of the batch and of the steps, with no graph."""
+        return self._marginals[members, knots]
+
+    def links_at(self, members: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
+        """`Smoothed.gain` and `residual` there, worked out for those steps alone. It needs the sweep."""
+        self._filter(keep=True)
+        assert self._history is not None
+        return sweep.links(self._steps, self._history, members, knots)
+
+    @cached_property
+    def _marginals(self) -> Tensor:
+        return self._run("marginals")[0]
+
     def residuals(self) -> tuple[Tensor, Tensor]:
         """u = K⁻¹(z − E z) and the diagonal blocks D of K⁻¹, where K is the covariance of all observations.
 
@@ -104,11 +119,14 @@ class Chain:
         return result.view(*self.batch_shape, *result.shape[1:])
 
 
-def sample_deviations(smoothed: Smoothed, count: int) -> Tensor:
-    """Joint draws of the states less their smoothed means, of shape (..., N, n, count)."""
+def sample_deviations(smoothed: Smoothed, count: int, following: Tensor | None = None) -> Tensor:
+    """Joint draws (..., N, n, count) of the states less their smoothed means, given any of the step after the last."""
     root = noise_root(smoothed.definite_residual)
     white = torch.randn(*root.shape[:-1], count, dtype=root.dtype, device=root.device)
-    return recur(smoothed.gain, root @ white, reverse=True)
+    shocks = root @ white
+    if following is not None:
+        shocks[..., -1, :, :] += smoothed.gain[..., -1, :, :] @ following
+    return recur(smoothed.gain, shocks, reverse=True)
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:

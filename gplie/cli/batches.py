@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -104,7 +105,8 @@ def fit_batches(tracks: Sequence[Trajectory], device: str, saved: Path | None = 
             padded = [noise[torch.arange(times.shape[-1]).clamp(max=len(noise) - 1)] for noise in noises]
             options["covariance"] = torch.stack(padded).squeeze(0).to(where)
         times, poses = times.to(where), poses.to(where)
-        fit: Any = partial(reuse, saved, parts[0].names) if saved else gplie.fit
+        quiet_fit = partial(gplie.fit, progress=sys.stderr.isatty())
+        fit: Any = partial(reuse, saved, parts[0].names) if saved else quiet_fit
         try:
             model = fit(times, poses, parts[0].group, **options)
         except (ValueError, ConvergenceError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ def run(inputs: Inputs, output: Path | None, plot: Path | None, device: str, **o
     # Of a skeleton, only the first joint's rotation is compared.
     poses, title = track.poses.reshape(-1, *track.poses.shape[-2:])[0], title_of(track)
     try:
-        table = compare(track.times.to(where), poses.to(where), track.group, **options)
+        table = compare(
+            track.times.to(where), poses.to(where), track.group, progress=sys.stderr.isatty(), **options
+        )
         if table["note"].all():
             raise ValueError(table["note"].iloc[0])
     except ValueError as error:

@@ -20,12 +20,15 @@ class Rows(NamedTuple):
     table: Any
     index: Any
 
+    def gathered(self) -> Tensor:
+        return self.table.index_select(0, self.index.flatten()).view(*self.index.shape, *self.table.shape[1:])
+
 
 def map_matrices(formula: Callable[..., Any], *arguments: Tensor | Rows) -> tuple[Tensor, ...]:
     """`formula(*arguments)`, compiled where no gradient is needed. Leading axes broadcast to the first's."""
     tensors = [a.table if isinstance(a, Rows) else a for a in arguments]
     if not can_compile(*tensors) or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
-        return formula(*(a.table[a.index] if isinstance(a, Rows) else a for a in arguments))
+        return formula(*(a.gathered() if isinstance(a, Rows) else a for a in arguments))
     batch = tensors[0].shape[:-2]
 
     def flat(argument: Tensor | Rows) -> Any:

@@ -19,6 +19,7 @@ from .ensemble import Course, corrections, move
 from .indexing import apply, before, positions, take
 from .prior import Prior, propagators, turn
 from .segment import Segment
+from .smoother import StoredSmoother
 
 # Knots are evenly spaced at first, then ever wider apart, so that any horizon takes few of them.
 _FINE_TURN = 0.25
@@ -56,7 +57,7 @@ class Forecast:
         poses = self.group.develop(increments[:, 1:], pose)
         is_straight = self.steps > longest_bent[:, None]
         self.segment = Segment(
-            prior, times, poses, increments, local.mT.flatten(-2), is_straight, self._smooth
+            prior, times, poses, increments, local.mT.flatten(-2), is_straight, StoredSmoother(self._smooth)
         )
 
     @cached_property

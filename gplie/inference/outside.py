@@ -73,7 +73,7 @@ class Outside:
             replace(prior, mean_velocity=torch.where(backward, -prior.mean_velocity, prior.mean_velocity)),
             segment.poses[self.members, self.anchors],
             segment.states[self.members, self.anchors] * self.parity,
-            segment.marginals[self.members, self.anchors] * outer(self.parity),
+            segment.smoother.covariance(self.members, self.anchors).gathered() * outer(self.parity),
             typical_step[self.members],
             table.detach().amax(1),
         )

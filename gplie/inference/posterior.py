@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,10 +15,8 @@ from .indexing import before, outer, take
 from .linearise import Linearisation
 from .outside import Outside
 from .prior import turning, unwound
-from .segment import Dependence, Points, Segment
-
-# Bounds the working memory of a query, whatever the number of times or samples.
-_NUMBERS_AT_ONCE = 2**23
+from .segment import NUMBERS_AT_ONCE, Dependence, Points, Segment
+from .smoother import smoother_of
 
 
 class PathPosterior:
@@ -31,16 +30,20 @@ class PathPosterior:
         poses = unwound(self.group).retract(linearisation.poses, states[..., : self.group.dim])
         increments = unwound(self.group).difference(before(poses), poses)
         poses = self.group.exp(poses) if self.group.is_abelian else poses
-        times, chain = problem.knots.times.contiguous(), linearisation.chain
-        self.segment = Segment(
-            self.prior, times, poses, increments, states, self.is_split, chain.covariances, chain.marginals
-        )
+        times, smoother = problem.knots.times.contiguous(), smoother_of(linearisation.chain, states)
+        self.segment = Segment(self.prior, times, poses, increments, states, self.is_split, smoother)
 
     def at(self, times: Tensor) -> Query:
         return Query(self, times)
 
     def relative(self, group: Group, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and covariance of g(start)⁻¹ g(end) in the user's `group`, for times (B, M)."""
+        columns = self.segment.columns_at_once
+        pieces = map(partial(self._relative, group), start.split(columns, 1), end.split(columns, 1))
+        mean, covariance = (torch.cat(field, 1) for field in zip(*pieces, strict=True))
+        return mean, covariance
+
+    def _relative(self, group: Group, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
         query = Query(self, torch.cat([torch.minimum(start, end), torch.maximum(start, end)], 1))
         early, late = query.pose().chunk(2, 1)
         mean = group.between(early, late)
@@ -104,17 +107,31 @@ class Query:
         if outside is not None:
             first = min(first, int(outside.anchors.min()))
         rows = len(ordered) * (last - first + 1 + ordered.shape[1]) + (outside.size if outside else 0)
-        mean, draws = points.pose().unsqueeze(-2), []
-        at_once = max(_NUMBERS_AT_ONCE // (rows * segment.states.shape[-1]), 1)
+        at_once, draws = max(2 * NUMBERS_AT_ONCE // (rows * segment.states.shape[-1]), 1), []
         for done in range(0, count, at_once):
             knots = segment.sample_knots(first, last, min(at_once, count - done))
-            poses = take(self.group.retract(mean, points.deviations(knots, first).mT), undo)
+            poses = take(self._sample_inside(points, knots, first), undo)
             if outside is not None:
                 beyond = outside.sample(knots[outside.members, outside.anchors - first])
                 merged = torch.where(outside.replaced("width")[:, None], beyond, poses[outside.where])
                 poses = poses.index_put(outside.where, merged)
             draws.append(poses)
         return torch.cat(draws, -2)
+
+    def _sample_inside(self, points: Points, knots: Tensor, first: int) -> Tensor:
+        """Draws at sorted points. Each piece begins with the last time of the one before."""
+        segment, columns, length = points.segment, points.segment.columns_at_once, points.times.shape[1]
+        poses, carried = [], None
+        for start in range(0, length, columns):
+            overlap = min(start, 1)
+            piece = (
+                points
+                if length <= columns
+                else Points(segment, points.times[:, start - overlap : start + columns])
+            )
+            deviations, carried = piece.deviations(knots, first, carried)
+            poses.append(self.group.retract(piece.pose().unsqueeze(-2), deviations.mT)[:, overlap:])
+        return torch.cat(poses, 1)
 
     def relative_covariance(self, carry: Tensor) -> Tensor:
         """Cov(δ(late) − carry δ(early)), where the first half of the times are early and the rest late."""
@@ -143,8 +160,7 @@ class Query:
         return correction @ linear @ correction.mT * outer(~loose) + apart * outer(loose)
 
     def _in_pieces(self, read: Callable[[Points], Tensor]) -> Tensor:
-        segment = self.posterior.segment
-        columns = max(_NUMBERS_AT_ONCE // (len(self.times) * segment.states.shape[-1] ** 2), 1)
+        segment, columns = self.posterior.segment, self.posterior.segment.columns_at_once
         if self.times.shape[1] <= columns:
             return read(self._inside)
         return torch.cat([read(Points(segment, piece)) for piece in self._clamped.split(columns, 1)], 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +17,10 @@ from . import bridge
 from .bridge import Bridge
 from .indexing import apply, before, take
 from .prior import Prior, propagators
+from .smoother import LazySmoother, StoredSmoother, at_knots
+
+#: Bounds the working memory of a query, whatever the number of times or samples.
+NUMBERS_AT_ONCE = 2**22
 
 
 class Dependence(NamedTuple):
@@ -46,32 +49,14 @@ class Segment:
     states: Tensor
     #: The steps (B, K) that turn too far for the Jacobian to hold. Their deviations act after their means.
     is_straight: Tensor
-    smooth: Callable[[], Smoothed]
-    #: Gives the covariances alone, if that is cheaper.
-    smooth_marginals: Callable[[], Tensor] | None = None
-
-    @cached_property
-    def smoothed(self) -> Smoothed:
-        vars(self).pop("marginals", None)
-        return self.smooth()
-
-    @cached_property
-    def marginals(self) -> Tensor:
-        """The covariance (B, K, n, n) of the chain's state at each knot."""
-        if self.smooth_marginals is None or "smoothed" in vars(self):
-            return self.smoothed.covariance
-        return self.smooth_marginals()
+    smoother: StoredSmoother | LazySmoother
 
     def cross(self, members: Tensor, early: Dependence, late: Dependence) -> Tensor:
         """Cov(δ(early), δ(late)) of shape (Q, dim, dim), for flat pairs of times in the given series."""
-        last = self.times.shape[1] - 1
-        covariance, gain, residual = self.smoothed
-
-        (through_right,) = map_matrices(
-            _across_step, early.on_left, early.on_right, _at_knots(gain, members, early.left)
-        )
-        tables = (gain, late.left), (residual, late.left), (covariance, (late.left + 1).clamp(max=last))
-        knots = (_at_knots(table, members, place) for table, place in tables)
+        smoother, right = self.smoother, (late.left + 1).clamp(max=self.times.shape[1] - 1)
+        gain = smoother.links(members, early.left)[0]
+        (through_right,) = map_matrices(_across_step, early.on_left, early.on_right, gain)
+        knots = *smoother.links(members, late.left), smoother.covariance(members, right)
         onward, own, at_left = map_matrices(_onto_knots, late.on_left, late.on_right, *knots)
         result = self._carry_back(members, early.left + 1, late.left, through_right, at_left)
         same = (early.left == late.left).nonzero()[:, 0]
@@ -87,39 +72,63 @@ class Segment:
 
     def sample_knots(self, first: int, last: int, count: int) -> Tensor:
         """Joint deviations (B, last − first + 1, n, count) of the chain's states."""
-        covariance, gain, residual = (part[:, first : last + 1] for part in self.smoothed)
-        residual = torch.cat([residual[:, :-1], covariance[:, -1:]], 1)
-        return sample_deviations(Smoothed(covariance, gain, residual), count)
+        members, draws = self.members, list[Tensor]()
+        for knots in self._windows(first, last + 1)[::-1]:
+            gain, residual = (part.gathered() for part in self.smoother.links(members, knots))
+            covariance = self.smoother.covariance(members, knots).gathered()
+            if not draws:
+                residual[:, -1] = covariance[:, -1]
+            following = draws[-1][:, 0] if draws else None
+            draws.append(sample_deviations(Smoothed(covariance, gain, residual), count, following))
+        return torch.cat(draws[::-1], 1)
+
+    @property
+    def members(self) -> Tensor:
+        """The index (B, 1) of each series."""
+        return torch.arange(len(self.times), device=self.times.device).unsqueeze(-1)
+
+    @property
+    def columns_at_once(self) -> int:
+        """For how many times, or knots, of each series the n × n matrices are held together."""
+        return max(NUMBERS_AT_ONCE // (len(self.times) * self.states.shape[-1] ** 2), 1)
+
+    def _windows(self, start: int, stop: int, step: int = 1) -> tuple[Tensor, ...]:
+        return torch.arange(start, stop, step, device=self.times.device).split(self.columns_at_once)
 
     @cached_property
     def _gain_tree(self) -> list[Tensor]:
-        """Level j holds the products of aligned runs of 2ʲ gains. Levels are added as they are needed."""
-        return [self.smoothed.gain]
+        """Entry j holds the products of aligned runs of 2ʲ⁺¹ gains. Entries are added as they are needed."""
+        return []
+
+    def _gain_products(self, depth: int, members: Tensor, places: Tensor) -> Rows:
+        """Those of the aligned runs of 2^depth gains."""
+        if depth == 0:
+            return self.smoother.links(members, places)[0]
+        if depth > len(self._gain_tree):
+            products: list[Tensor] = []
+            for evens in self._windows(0, (self.times.shape[1] >> (depth - 1)) - 1, 2):
+                first, second = (self._gain_products(depth - 1, self.members, evens + i) for i in (0, 1))
+                products += map_matrices(_times, first.gathered(), second)
+            self._gain_tree.append(torch.cat(products, 1))
+        return at_knots(self._gain_tree[depth - 1], members, places)
 
     def _carry_back(
         self, members: Tensor, start: Tensor, stop: Tensor, rows: Tensor, columns: Tensor
     ) -> Tensor:
         """rows · (the gains from start up to stop) · columns, in O(log K)."""
-        levels, sides = self._gain_tree, [rows, columns.mT.contiguous()]
+        sides = [rows, columns.mT.contiguous()]
         for depth in range(self.times.shape[1].bit_length()):
             if not (start < stop).any():
                 break
-            if depth == len(levels):
-                levels.append(levels[-1][:, 0:-1:2] @ levels[-1][:, 1::2])
             takes_first = (start < stop) & (start % 2 == 1)
             takes_last = (start + takes_first < stop) & (stop % 2 == 1)
             for side, (takes, place) in enumerate(((takes_first, start), (takes_last, stop - 1))):
                 (pairs,) = takes.nonzero(as_tuple=True)
-                gains = _at_knots(levels[depth], members[pairs], place[pairs])
+                gains = self._gain_products(depth, members[pairs], place[pairs])
                 (product,) = map_matrices((_times, _times_transpose)[side], sides[side][pairs], gains)
                 sides[side] = sides[side].index_put((pairs,), product)
             start, stop = (start + 1) // 2, stop // 2
         return sides[0] @ sides[1].mT
-
-
-def _at_knots(table: Tensor, members: Tensor, knots: Tensor) -> Rows:
-    """table[members, knots], for a table (B, K, rows, columns), without copying the matrices."""
-    return Rows(table.flatten(0, 1), members * table.shape[1] + knots)
 
 
 def _times(left: Any, right: Any) -> tuple[Any]:
@@ -167,20 +176,22 @@ class Points:
 
     def covariance(self, with_velocity: bool) -> Tensor:
         """That of δ, or of (δ, δ velocity), in which the velocity is the smooth part."""
+        smoother, members, dim = self.segment.smoother, self.segment.members, self.group.dim
         if self._on_knots and not with_velocity:
-            return take(self.segment.marginals[..., : self.group.dim, : self.group.dim], self.left)
-        covariance, gain, residual = self.segment.smoothed
+            table, index = smoother.covariance(members, self.left)
+            return Rows(table[:, :dim, :dim], index).gathered()
         left, right, own = self._weights(1 + with_velocity)
-        members = torch.arange(len(gain), device=gain.device).unsqueeze(-1)
-        pairs = (gain, self.left), (residual, self.left), (covariance, self.right)
-        knots = (_at_knots(table, members, index) for table, index in pairs)
+        knots = *smoother.links(members, self.left), smoother.covariance(members, self.right)
         return map_matrices(bridge.marginal, *self._geometry, left, right, own, *knots)[0]
 
-    def deviations(self, knots: Tensor, first: int) -> Tensor:
-        """Joint draws (B, M, dim, count) of δ at sorted times, given those of the knots from `first` on."""
+    def deviations(self, knots: Tensor, first: int, carried: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Joint draws (B, M, dim, count) of δ at sorted times, given those of the knots from `first` on.
+
+        Also gives the bridges' draws at the last time. Times that carry on from that one take them as `carried`.
+        """
         at_left = take(knots, self.left - first)
         if self._on_knots:
-            return at_left[..., : self.group.dim, :]
+            return at_left[..., : self.group.dim, :], None
         at = self.dependence
         # Each bridge is drawn given the one at the time before, if that is between the same knots.
         follows = self.left == before(self.left)
@@ -191,8 +202,12 @@ class Points:
         root = noise_root(above_rounding(own.covariance, own.first_noise)) * self._level.sqrt()
         white = torch.randn(*root.shape[:-1], knots.shape[-1], dtype=root.dtype, device=root.device)
         carry = own.carry * follows[..., None, None, None]
-        wiggle = recur(carry.transpose(1, 2), (root @ white).transpose(1, 2)).transpose(1, 2)[..., 0, :]
-        return at.on_left @ at_left + at.on_right @ take(knots, self.right - first) + at.mix @ wiggle
+        shocks = root @ white
+        if carried is not None:
+            shocks = torch.cat([carried, shocks[:, 1:]], 1)
+        wiggle = recur(carry.transpose(1, 2), shocks.transpose(1, 2)).transpose(1, 2)
+        moved = at.on_left @ at_left + at.on_right @ take(knots, self.right - first)
+        return moved + at.mix @ wiggle[..., 0, :], wiggle[:, -1:]
 
     @cached_property
     def increment(self) -> Tensor:
