@@ -1,6 +1,6 @@
 """Scores `gplie.fit` with no options against tuned peers, on real recordings and on simulations.
 
-GPLIE_DATA=folder python benchmarks/accuracy.py [protocol] [forecasts] [outliers] [simulations]
+GPLIE_DATA=folder python benchmarks/accuracy.py [protocol] [forecasts] [outliers] [coverage] [simulations]
 """
 
 import argparse
@@ -238,6 +238,19 @@ def outliers(options):
     return pd.DataFrame(table).T
 
 
+def coverage(options):
+    """The share of held-out poses in their 95% regions, on recordings with no noise added."""
+    table = {}
+    for name, (file, rate) in (RECORDINGS | {"KITTI 00": ("kitti/KITTI_00_gt.txt", 10)}).items():
+        track = read(file)
+        rows = slice(None, None, max(round(1 / rate / float(track.times.diff().median())), 1))
+        scores = gplie.compare(
+            track.times[rows], track.poses[rows], track.group, priors="automatic", progress=False
+        )
+        table[name] = scores.filter(regex="coverage$").iloc[0]
+    return pd.DataFrame(table).T
+
+
 def simulated(seed):
     """One random motion: a sum of sines in the velocity, at times with a steady spin, jitter or a gap."""
     random = np.random.default_rng(seed)
@@ -281,7 +294,7 @@ def simulations(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (protocol, forecasts, outliers, simulations)}
+    parts = {part.__name__: part for part in (protocol, forecasts, outliers, coverage, simulations)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--seeds", type=int, default=1, help="repeats of the protocol")

@@ -2,8 +2,9 @@
 
     python benchmarks/features.py [--poses 100 10000 1000000] [--groups SO3 SE3] [--features fit sample]
 
-Each group and size has a process of its own, which first runs every feature on other data, so that compiling
-is not timed. A cell gives seconds, and the process's peak GiB during that feature. That needs Linux.
+Each group and size has a process of its own, which first runs every feature on 300 poses, to compile it.
+A cell gives seconds, and the process's peak GiB during that feature, which needs Linux. For a command it is not
+the command's own.
 """
 
 import argparse

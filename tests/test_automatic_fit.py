@@ -13,6 +13,7 @@ from scipy.stats import multivariate_normal
 from torch.testing import assert_close
 
 import gplie
+from gplie.cli.demo import tumble
 from gplie.kernels import OscillatorKernel, ScaleKernel
 from gplie.likelihoods import ContaminatedLikelihood, StudentTLikelihood, WrappedGaussianLikelihood
 
@@ -213,3 +214,12 @@ def test_a_fixed_noise_stays_fixed():
     likelihood = WrappedGaussianLikelihood(SO3).requires_grad_(False)
     likelihood.noise = 3e-4
     assert_close(gplie.fit(times, poses, SO3, likelihood=likelihood).likelihood.noise, likelihood.noise)
+
+
+def test_slow_rhythms_are_found_across_many_fast_gaps():
+    group, times = gplie.SO3(), torch.arange(800) / 20
+    truth = torch.tensor(tumble(3 * times.numpy())[0].as_quat())
+    poses = observe(group, truth, 0.02).masked_fill((times % 5 > 4)[:, None], torch.nan)
+    model = gplie.fit(times, poses, group, progress=False)
+    # The body turns by about 300° in the last second, which is forecast.
+    assert group.difference(model.predict(times[-1:]).mean, truth[-1:]).norm().rad2deg() < 30

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..inference import ConvergenceError, Linearisation, Splits
+from ..inference import ConvergenceError, Linearisation, Observations, Splits
 from ..likelihoods import PoseLikelihood, WrappedGaussianLikelihood
 from ..models import LieGP
 from ..models.solutions import solve_model
@@ -29,7 +29,8 @@ _ENOUGH, _ENOUGH_SHARE = 10_000, 0.05
 
 class _Pilot(NamedTuple):
     sketch: Sketch
-    solution: Linearisation | None
+    #: The smoothed poses at the data's knots, if they were found.
+    path: Tensor | None
     log_evidence: float
 
 
@@ -57,14 +58,10 @@ class Stages:
         self.model = self.sketch.model
 
     def choose_prior(self, axes: torch.Size, has_mean_velocity: bool, has_intensity: bool) -> None:
-        model, smoothed = self.model, self._pilot.solution
+        model = self.model
         if has_mean_velocity:
             choose_mean_velocity(self.sketch)
-        data = model.observations
-        unrolled = Unrolled(
-            data, None if smoothed is None else _at_readings(smoothed, data.is_anchor, data.guess)
-        )
-        self._pilot = self._pilot._replace(solution=None)
+        unrolled = Unrolled(model.observations, self._pilot.path)
         self.sketch, self.report["kernels"] = choose_kernel(
             model, axes, unrolled.stretches(*_SAMPLE), self.tick
         )
@@ -110,38 +107,42 @@ class Stages:
         outliers = self.outliers
         if outliers is not None and outliers.is_out.any():
             models[0].set_train_data(self.times, outliers.kept)
-        pilots = [self._fit_pilot(models[0])]
+        pilot, solution = self._fit_pilot(models[0])
         for _ in range(MOST_REVIEWS):
-            solution = pilots[0].solution
             change = None if outliers is None or solution is None else outliers.review(models[0], solution)
             if change is None:
                 break
-            pilots[0] = self._fit_pilot(models[0])
+            # A solution is most of the memory, so each goes before the next is made.
+            del solution
+            pilot, solution = self._fit_pilot(models[0])
             if change < WORTH_A_REFIT:
                 break
+        del solution
+        pilots = [pilot]
         for model in models[1:]:
             if outliers is not None and outliers.is_out.any():
                 model.set_train_data(self.times, outliers.kept)
-            pilots.append(self._fit_pilot(model))
+            pilots.append(self._fit_pilot(model)[0])
         best = max(pilots, key=lambda pilot: (pilot.log_evidence, float(pilot.sketch.log_evidence.sum())))
-        if len(pilots) > 1 and all(pilot.solution for pilot in pilots):
+        if len(pilots) > 1 and all(pilot.path is not None for pilot in pilots):
             self.report["groups"] = {
                 repr(pilot.sketch.model.prior_group): pilot.log_evidence - best.log_evidence
                 for pilot in pilots
             }
         return best
 
-    def _fit_pilot(self, model: LieGP) -> _Pilot:
+    def _fit_pilot(self, model: LieGP) -> tuple[_Pilot, Linearisation | None]:
         stretches = Unrolled(model.observations).stretches(_SAMPLE[0])
         sketch = Sketch(model, stretches, self.tick)
         if isinstance(model.likelihood, PoseLikelihood):
             try:
                 solution = solve_model(model, Splits.LOST_GAPS)
                 with torch.no_grad():
-                    return _Pilot(sketch, solution, float(solution.log_evidence().sum()))
+                    evidence = float(solution.log_evidence().sum())
+                return _Pilot(sketch, _at_readings(solution, model.observations), evidence), solution
             except ConvergenceError:
                 pass
-        return _Pilot(sketch, None, -math.inf)
+        return _Pilot(sketch, None, -math.inf), None
 
     def _use_given(self, likelihood: PoseLikelihood) -> None:
         model = self.model
@@ -158,6 +159,6 @@ def _enough_of(unrolled: Unrolled) -> Stretches:
     return unrolled.stretches((_ENOUGH_SHARE * unrolled.data.count).clamp(min=_ENOUGH))
 
 
-def _at_readings(solution: Linearisation, is_reading: Tensor, elsewhere: Tensor) -> Tensor:
+def _at_readings(solution: Linearisation, data: Observations) -> Tensor:
     """The solution's poses at the data's knots, without those that were added in gaps."""
-    return elsewhere.index_put((is_reading,), solution.poses[solution.problem.knots.sensor == 0])
+    return data.guess.index_put((data.is_anchor,), solution.poses[solution.problem.knots.sensor == 0])

@@ -23,7 +23,10 @@ def learned(module: torch.nn.Module) -> list[Hyperparameter]:
 
 @torch.no_grad()
 def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float, in_rhythm: bool = False) -> None:
-    """Sets lengthscales to `timescale` steps, then variances so that moves are as large as the data's."""
+    """Sets lengthscales to `timescale` steps, then variances so that moves are as large as the data's.
+
+    With `in_rhythm`, periods start at the peaks of the data's spectrum instead.
+    """
     parameters, batch = learned(model.covar_module), model.batch_shape
     seen, elapsed = unrolled.move(int(timescale))
     seconds = (timescale * unrolled.data.typical_step).unsqueeze(-1).expand_as(seen)

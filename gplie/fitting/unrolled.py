@@ -15,21 +15,20 @@ from ..inference import Observations, Prior, doubtful_gaps
 from ..inference.indexing import before, positions
 from ..inference.observations import like_axes
 from ..likelihoods.screening import median_variance, off_polynomial, typical_square
+from .spectrum import spectral_peaks
 
 _LONGEST_STRETCH = 500
 _FLAT, _FLAT_JUMP = 1e10, 1e4
 # Noise is never taken to be below this part of a typical move, or the rounding of the coordinates.
 _FINEST_NOISE = 1e-7
-_ROUNDING = 1e-14
 # Differences over this many points leave little of a smooth motion.
 _HIGH_ORDER = 11
 _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 4000
 _LEAST_SHARE_OF_NOISE = 0.15
-_LONGEST_SPECTRUM, _APART = 4096, 1.6
 
 
 class Unrolled:
-    """The path (B, K, dim) at each knot, in runs that cross no gap of doubtful winding. NaN where unseen."""
+    """The path (B, K, dim) at each knot, NaN where unseen. It holds within runs between gaps of doubtful winding."""
 
     def __init__(self, data: Observations, smoothed: Tensor | None = None) -> None:
         """Adding up the increments of noisy poses turns their noise into a random walk, if they turn fast.
@@ -49,10 +48,7 @@ class Unrolled:
     @cached_property
     def noise_floor(self) -> Tensor:
         """The least noise variance (B, dim). Without one, a body at rest would have infinite evidence."""
-        rounding = _ROUNDING * self.data.guess.abs().amax((1, 2)).unsqueeze(-1)
-        # Moves that are only rounding give no scale, just as moves of zero do not.
-        move = self.data.mean_square_move
-        return _FINEST_NOISE**2 * move.masked_fill(move < rounding.square(), 1.0) + rounding.square()
+        return _FINEST_NOISE**2 * self.data.mean_square_move + self.data.rounding.square()
 
     @cached_property
     def is_moving(self) -> Tensor:
@@ -86,26 +82,9 @@ class Unrolled:
     @cached_property
     def rhythms(self) -> Tensor:
         """The periods (B, dim, 2) of the two highest peaks in the velocity's spectrum, the highest first."""
-        knots, step = self.data.knots, self.data.typical_step[:, None]
-        ticks = ((knots.middles - knots.times[:, :1]) / step).round().long()
-        size = min(int(ticks.max()) + 1, _LONGEST_SPECTRUM)
-        moves = self.path.diff(dim=1, prepend=self.path[:, :1] * torch.nan)
-        moves = moves.masked_fill(((self.place_in_run == 0) | (ticks >= size))[..., None], torch.nan)
-        moves = (moves - knots.steps[..., None] * moves.nansum(1, True) / size / step[..., None]).nan_to_num(
-            0.0
-        )
-        ticks = ticks.clamp(max=size - 1)[..., None].expand_as(moves)
-        grid = moves.new_zeros(len(moves), 4 * size, moves.shape[-1]).scatter_add_(1, ticks, moves)
-        # Differences raise white noise most at the highest frequencies.
-        frequency = torch.fft.rfftfreq(4 * size, dtype=grid.dtype, device=grid.device)
-        noise = 4 * (math.pi * frequency).sin().square() * self.noise_estimate[..., None] * size
-        power = torch.fft.rfft(grid.mT).abs().square() - 6 * noise
-        peaks = []
-        for _ in range(2):
-            peaks.append(frequency[power.masked_fill(frequency < 1.5 / size, -math.inf).argmax(-1)])
-            ratio = frequency / peaks[-1][..., None]
-            power = power.masked_fill((ratio > 1 / _APART) & (ratio < _APART), -math.inf)
-        return step[..., None] / torch.stack(peaks, -1).clamp(min=1 / size)
+        moves = self.path.diff(dim=1, prepend=self.path[:, :1])
+        moves = moves.masked_fill((self.place_in_run == 0).unsqueeze(-1), torch.nan)
+        return spectral_peaks(self.data, moves, self.noise_estimate)
 
     def move(self, lag: int) -> tuple[Tensor, Tensor]:
         """The mean square (B, dim) of the move over about this many rows, and the time (B, 1) that it takes."""

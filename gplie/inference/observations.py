@@ -15,7 +15,7 @@ from ..likelihoods import LieLikelihood, PoseLikelihood
 from .indexing import before, nearest_marked, positions, take
 
 # Moves below this part of the coordinates are their rounding.
-_ROUNDING = 1e-15
+_ROUNDING = 1e-14
 
 
 class Sensor(NamedTuple):
@@ -132,6 +132,11 @@ class Observations:
         return steps.masked_fill(steps > median, torch.nan).nanmedian(1).values.nan_to_num(1.0)
 
     @cached_property
+    def rounding(self) -> Tensor:
+        """The size (B, 1) of a move that may be only the rounding of the coordinates."""
+        return _ROUNDING * self.guess.abs().amax((1, 2)).unsqueeze(-1)
+
+    @cached_property
     def mean_square_move(self) -> Tensor:
         """The mean square (B, dim) of a move in a typical step, over the like axes of each factor."""
         is_anchor, times = self.is_anchor, self.knots.times
@@ -141,7 +146,7 @@ class Observations:
             is_anchor.sum(1, keepdim=True) - 1
         ).clamp(min=1)
         pooled = squares @ like_axes(self.group, squares)
-        return torch.where(pooled > (_ROUNDING * self.guess.abs().amax((1, 2))[:, None]) ** 2, pooled, 1.0)
+        return torch.where(pooled > self.rounding.square(), pooled, 1.0)
 
 
 def like_axes(group: Group, like: Tensor) -> Tensor:
