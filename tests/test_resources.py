@@ -5,6 +5,7 @@ import multiprocessing
 import weakref
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -36,6 +37,16 @@ def test_a_second_run_traces_nothing(restart):
     traced = restart()
     assert_close(lie_gp(gplie.SO3(), times, poses).predict([2.5, 12.0]).covariance, first)
     assert not traced
+
+
+def test_compiled_code_keeps_no_tensor_alive(restart):
+    restart()
+    memory = np.ones((5, 3))
+    alive = weakref.ref(memory)
+    gplie.SO3().exp(torch.from_numpy(memory))
+    del memory
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_users_group_that_changed_is_compiled_again(restart):

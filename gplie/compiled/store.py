@@ -105,7 +105,10 @@ def _load(digest: str, source: Callable[[], str]) -> Callable[[np.ndarray], None
     # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
     run = FunctionType(_run.__code__, {"_call": call, "__name__": __name__})
     run.__qualname__ = name
-    return numba.njit("void(int64[::1])", cache=_folder() is not None, nogil=True)(run)
+    compiled = numba.njit("void(int64[::1])", cache=_folder() is not None, nogil=True)(run)
+    # The intrinsic lives on in numba's registry, and `source` holds the tensors of the first call.
+    source = str
+    return compiled
 
 
 _call: Any
