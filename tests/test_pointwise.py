@@ -1,5 +1,6 @@
 """Compiled formulas have the same derivatives as torch gives them, by every route."""
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -62,3 +63,10 @@ def test_float32_is_float64_rounded_once():
         torch.autograd.grad(result.sum(), own) for result, own in zip(results, (narrow, wide), strict=True)
     ]
     assert_close(gradients[0], tuple(gradient.float() for gradient in gradients[1]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchs_tracers_see_the_formula():
+    example, other = ([part.detach().float() for part in arguments()] for _ in range(2))
+    assert_close(torch.jit.trace(flat, example)(*other), flat(*other))
+    assert_close(torch.compile(flat, backend="eager")(*other), flat(*other))

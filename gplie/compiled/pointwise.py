@@ -39,7 +39,8 @@ def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 def _are_plain(*tensors: Tensor) -> bool:
     # Inside a torch.func transform, even a view of a plain tensor has no memory to read.
-    if torch._C._are_functorch_transforms_active():
+    # And torch's own tracers would not see compiled code.
+    if torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     is_readable = can_compile(*tensors, dtypes=(torch.float64, torch.float32))
     return is_readable and all(unpack_dual(t).tangent is None for t in tensors)
