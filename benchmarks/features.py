@@ -39,7 +39,7 @@ GROUPS = {
     "Sim3": gplie.Sim3(),
     "SO3xR3": gplie.Product(gplie.SO3(), gplie.Euclidean(3)),
 }
-NOISE, SEED, WARM_UP_POSES, ENOUGH_SECONDS = 0.02, 7, 300, 1.0
+NOISE, SEED, WARM_UP_POSES, ENOUGH_SECONDS = 0.02, 7, 300, 0.5
 FEATURES = {}
 
 
@@ -270,7 +270,7 @@ def exact_sample(case):
 
 
 def timed(work):
-    """The best time of the runs that fit in a second or so, and the peak GiB of resident memory."""
+    """The best time of the runs that fit in half a second, or of one, and the peak GiB of resident memory."""
     Path("/proc/self/clear_refs").write_text("5")
     seconds = []
     while sum(seconds) < ENOUGH_SECONDS and len(seconds) < 10:
