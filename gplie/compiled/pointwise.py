@@ -19,7 +19,7 @@ from .trace import Scalar, builder, loop
 
 # Takes one list of scalars for each argument, and returns one for each result. Results may hold constants.
 Formula = Callable[..., tuple[list[Any], ...]]
-_SHORT_ROW = 8
+_SHORT_ROW = 9
 
 
 def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -110,11 +110,9 @@ def _result_widths(formula: Formula, widths: tuple[int, ...]) -> tuple[int, ...]
 
 
 def _is_simple(rows: Sequence[Tensor], results: Iterable[Tensor]) -> bool:
-    """Whether the formula maps one short row to others, which LLVM can do for several rows at once."""
-    return (
-        len(rows) == 1
-        and rows[0].is_contiguous()
-        and all(t.shape[-1] <= _SHORT_ROW for t in (*rows, *results))
+    """Whether the formula maps short, packed rows to others, which LLVM can do for several rows at once."""
+    return all(row.is_contiguous() for row in rows) and all(
+        t.shape[-1] <= _SHORT_ROW for t in (*rows, *results)
     )
 
 

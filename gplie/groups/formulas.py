@@ -14,6 +14,8 @@ Rows = list[Vector]
 
 # Up to a quarter turn, the first term that the series leave out is below 2e-17.
 _QUARTER_TURN_SQUARED, _TERMS = (math.pi / 2) ** 2, 20
+# Likewise for the arctangent, up to a sixteenth of a half turn.
+_HALVINGS, _ARCTANGENT_TERMS = 4, 11
 
 
 def _is_zero(entry: Any) -> bool:
@@ -109,3 +111,21 @@ def trigonometric_ratios(squared: Any) -> Vector:
     for k in range(4):
         closed.append((1 / math.factorial(k) - closed[k]) * (reciprocal * reciprocal))
     return [where(is_small, near, far) for near, far in zip(series, closed, strict=False)]
+
+
+def angle_over_height(squared: Any, base: Any) -> Any:
+    """atan2(h, base) / h at h² = `squared`. It is smooth through h = 0 if the base is positive.
+
+    Adding the hypotenuse to the base halves the angle, until a short series is enough.
+    """
+    is_obtuse = base < 0.0
+    longer = (squared + base * base).sqrt() + where(is_obtuse, -base, base)
+    # With a negative base the sum would cancel, and this quotient equals it.
+    base = where(is_obtuse, squared / longer, longer)
+    for _ in range(_HALVINGS - 1):
+        base = (squared + base * base).sqrt() + base
+    reciprocal = 1.0 / base
+    slope_squared, series = squared * reciprocal * reciprocal, 0.0
+    for k in reversed(range(_ARCTANGENT_TERMS)):
+        series = 1 / (2 * k + 1) - slope_squared * series
+    return float(2**_HALVINGS) * reciprocal * series

@@ -42,15 +42,8 @@ class _Quaternions(Group):
     def log_formula(self, g: Vector) -> Vector:
         vector, w = g[:3], g[3]
         squared = f.dot(vector, vector)
-        near_identity = (squared < 1e-3 * w * w) & (w > 0.0)
-        # Series of atan(x) / x in x² = squared / w².
-        safe_w = where(near_identity, w, 1.0)
-        x2 = squared / (safe_w * safe_w)
-        series = (1.0 - x2 * (1 / 3 - x2 * (1 / 5 - x2 * (1 / 7 - x2 / 9)))) / safe_w
         at_antipode = (squared <= 0.0) & (w < 0.0)
-        norm = where(near_identity, 1.0, where(at_antipode, 1.0, squared)).sqrt()
-        half_angle = where(near_identity, 0.0, norm).atan2(w)
-        x, y, z = f.scale(2.0 * where(near_identity, series, half_angle / norm), vector)
+        x, y, z = f.scale(2.0 * f.angle_over_height(squared, where(at_antipode, 1.0, w)), vector)
         # A full turn about any axis reaches −1.
         return [where(at_antipode, math.tau, x), y, z]
 
