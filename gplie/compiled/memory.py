@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 # A training loop asks for the same arrays at every step, and the system's page faults on fresh ones cost
-# more than a scalar filter does. So a few are kept for reuse: at most 384 MiB.
-_RECYCLED_DOUBLES = range(2**19, 2**22 + 1)
-_spare: deque[np.ndarray] = deque(maxlen=12)
+# more than a scalar filter does. So the latest are kept for reuse, up to 384 MiB.
+_RECYCLED_DOUBLES = range(2**16, 2**22 + 1)
+_MOST_SPARE_DOUBLES = 12 * 2**22
+_spare: deque[np.ndarray] = deque(maxlen=48)
 
 
 def allocate(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -27,8 +28,15 @@ def allocate(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
     memory = _take_spare(size)
     lent = memory.reshape(shape)
     # The tensor and all its views hold `lent`, so it dies only with the last of them.
-    weakref.finalize(lent, _spare.append, memory)
+    weakref.finalize(lent, _keep_spare, memory)
     return torch.from_numpy(lent)
+
+
+def _keep_spare(memory: np.ndarray) -> None:
+    _spare.append(memory)
+    with suppress(IndexError):
+        while sum(map(len, _spare.copy())) > _MOST_SPARE_DOUBLES:
+            _spare.popleft()
 
 
 def _take_spare(size: int) -> np.ndarray:
