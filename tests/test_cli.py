@@ -276,7 +276,7 @@ def test_bad_requests_are_refused_before_the_fit(line, message, monkeypatch):
 
 
 def test_a_fit_that_does_not_converge_writes_nothing(monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise ConvergenceError("did not settle", [0], 1)
 
     monkeypatch.setattr(gplie, "fit", fail)

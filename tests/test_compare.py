@@ -114,9 +114,10 @@ def test_a_forecast_is_that_of_a_model_with_only_the_past():
     for k in (0, len(task.rows) - 1):
         end = int(task.origins[k]) + 1
         alone = lie_gp(SO3, times[:end], split.poses[:end])
-        alone.intensity = Intensity(
-            times[:end:10], model.intensity.log_levels[: len(times[:end:10])].detach()
-        )
+        # As `fit` ends a series: with the mean of the last level and the average one.
+        levels = model.intensity.log_levels[: len(times[:end:10])].detach().exp()
+        levels[-1] = (levels[-1] + levels.mean()) / 2
+        alone.intensity = Intensity(times[:end:10], levels.log())
         expected = alone.predict(times[task.rows[k]], observation_noise=True)
         assert SO3.difference(law.mean[k], expected.mean[0]).abs().max() < 1e-5
         assert torch.allclose(law.covariance[k], expected.covariance[0], rtol=0.02, atol=1e-4)

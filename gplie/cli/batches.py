@@ -7,7 +7,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -105,10 +104,11 @@ def fit_batches(tracks: Sequence[Trajectory], device: str, saved: Path | None = 
             padded = [noise[torch.arange(times.shape[-1]).clamp(max=len(noise) - 1)] for noise in noises]
             options["covariance"] = torch.stack(padded).squeeze(0).to(where)
         times, poses = times.to(where), poses.to(where)
-        quiet_fit = partial(gplie.fit, progress=sys.stderr.isatty())
-        fit: Any = partial(reuse, saved, parts[0].names) if saved else quiet_fit
         try:
-            model = fit(times, poses, parts[0].group, **options)
+            if saved:
+                model = reuse(saved, parts[0].names, times, poses, parts[0].group, **options)
+            else:
+                model = gplie.fit(times, poses, parts[0].group, progress=sys.stderr.isatty(), **options)
         except (ValueError, ConvergenceError) as error:
             error.add_note(", ".join(str(path_of(tracks[k])) for k in members))
             raise
