@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import gplie
 
 from .exact.models import GP
-from .paths import lie_gp, matern, nees, observe, travelling
+from .paths import lie_gp, matern, nees, observe, simulate, travelling
 
 
 def driving(group, count):
@@ -63,3 +63,47 @@ def test_a_kernel_with_no_process_noise_has_the_variances_of_its_regression(nois
     )
     root = torch.linalg.qr(torch.cat([known / noise**0.5, torch.eye(space.size)])).R
     assert_close(found, (asked @ root.inverse()).square().sum(1), rtol=0.02, atol=0)
+
+
+def with_sensor(model, times, readings, likelihood, deviation):
+    likelihood.noise = deviation**2
+    model.add_sensor(times, readings, likelihood)
+    return model
+
+
+@pytest.mark.parametrize("deviation", [1e-2, 1e-5])
+def test_error_bars_hold_long_before_the_first_precise_pose(deviation, schedule):
+    group, times = gplie.SE3(), 0.05 * torch.arange(120)
+    truth, velocities = simulate(group, travelling(), times, (40,))
+    model = lie_gp(group, times[80::5], observe(group, truth[:, 80::5], deviation), noise=deviation**2)
+    rates = velocities[..., 3:] + 0.01 * torch.randn(40, 120, 3)
+    with_sensor(model, times, rates, gplie.likelihoods.GyroscopeLikelihood(group), 0.01)
+    posterior = model.predict(times[:1])
+    error = group.difference(posterior.mean, truth[:, :1])
+    assert nees(error, posterior.covariance).mean() == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(("coarse", "fine"), [(0.3, 2e-3), (0.1, 1e-4)])
+def test_a_precise_landmark_before_the_first_coarse_pose(coarse, fine):
+    group, times, landmark = gplie.SE3(), 0.02 * torch.arange(80), torch.tensor([0.5, -1.0, 0.3])
+    truth = simulate(group, travelling(1.5), times)[0]
+    poses = observe(group, truth[5::20], coarse)
+    seen = group.act(group.inverse(truth), landmark) + fine * torch.randn(80, 3)
+
+    def solve(schedule, direction):
+        """Reversed in time the model is the same, and a pose comes before any sighting."""
+        own = slice(66)
+        likelihood = gplie.likelihoods.PointLikelihood(group, landmark, "world")
+        model = lie_gp(group, direction * times[5::20], poses, travelling(1.5), coarse**2)
+        with gplie.settings.schedule(schedule), torch.no_grad():
+            posterior = with_sensor(model, direction * times[own], seen[own], likelihood, fine).predict(
+                direction * times[own]
+            )
+            return posterior.mean, posterior.stddev, model.log_evidence()[0]
+
+    mean, deviation, evidence = solve("sweep", -1)
+    for schedule in ("sweep", "scan"):
+        found = solve(schedule, 1)
+        assert (group.difference(mean, found[0]) / deviation).abs().max() < 0.01
+        assert_close(found[1], deviation, rtol=0.01, atol=0)
+        assert_close(found[2], evidence, rtol=0, atol=0.01)

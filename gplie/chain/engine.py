@@ -19,9 +19,15 @@ from .recurrence import recur
 
 
 class Chain:
-    """Inference in O(N). The filter runs once, when first needed, and every result is differentiable."""
+    """Inference in O(N). The filter runs once, when first needed, and every result is differentiable.
 
-    def __init__(self, steps: Steps, sites: Sites, start: Start | None = None) -> None:
+    `has_wide_states` says that a nearly flat prior may last for some steps. The means then cost more.
+    """
+
+    def __init__(
+        self, steps: Steps, sites: Sites, start: Start | None = None, has_wide_states: bool = False
+    ) -> None:
+        self._has_wide_states = has_wide_states
         fields = (*steps, *sites)
         shapes = {field.shape[:-3] for field in fields if isinstance(field, Tensor)}
         self.batch_shape = broadcast_shapes(*shapes)
@@ -94,6 +100,8 @@ class Chain:
 
     def _run(self, name: str) -> tuple[Tensor, ...]:
         self._filter(keep=True)
+        if name == "means" and self._has_wide_states and self._schedule is sweep:
+            name = "means_by_gains"
         return _as_tuple(getattr(self._schedule, name)(self._steps, self._sites, self._history))
 
     @torch.no_grad()

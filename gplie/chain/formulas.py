@@ -121,9 +121,21 @@ def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
     The residual is (I − EF) C (I − EF)ᵀ + E Q Eᵀ, in two stages as in `update`. C − C Λ̃ C would be cheaper,
     and turns negative after long gaps.
     """
+    covariance, cross, predicted = _joint(covariance, transition, noise)
+    gain = solve(predicted, cross)[0]
+    reduced = covariance - cross.mT @ gain
+    return gain.mT, reduced - gain.mT @ (transition @ reduced - noise @ gain)
+
+
+def pull_mean(mean: Any, covariance: Any, transition: Any, shift: Any, noise: Any, following: Any) -> Any:
+    """How far sₖ₊₁ = `following` moves the mean of sₖ: `reverse`'s gain times the surprise, by a cheaper solve."""
+    _, cross, predicted = _joint(covariance, transition, noise)
+    return cross.mT @ solve(predicted, following - (transition @ mean + shift))[0]
+
+
+def _joint(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any, Any]:
+    """The covariances of sₖ, of sₖ₊₁ with it, and of sₖ₊₁."""
     # With no process noise, the filter's early rounding stays as a skew part, which the gains would multiply up.
     covariance = symmetric(covariance)
     cross = transition @ covariance
-    gain = solve(transition @ cross.mT + noise, cross)[0]
-    reduced = covariance - cross.mT @ gain
-    return gain.mT, reduced - gain.mT @ (transition @ reduced - noise @ gain)
+    return covariance, cross, transition @ cross.mT + noise

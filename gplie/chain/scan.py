@@ -51,23 +51,24 @@ def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> t
 
 
 def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
-    passes = _backward(steps, sites, history, with_hessian=False)
-    return _join([[step.mean + step.covariance @ later[0]] for _, _, step, later in passes][::-1])[0]
+    """By the gains. The sweep's m + C λ̃ needs each step's rounding to agree with the next's where C is wide."""
+    pieces: list[list[Tensor]] = []
+    for window, (transition, shift, _), gain, _ in _links(steps, sites, history):
+        mean = history.mean[:, window]
+        following = _later(mean, pieces[-1][0][:, :1] if pieces else None)
+        source = gain @ (following - (transition @ mean + shift))
+        pieces.append([mean + recur(gain, source, reverse=True)])
+    return _join(pieces[::-1])[0]
 
 
 def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
     pieces: list[Smoothed] = []
-    following: list[Any] = [None, None]
-    for window in reversed(_windows(steps, sites)):
-        transition, _, noise = _cut(steps, sites, window)[0]
-        ahead = _later(transition, following[0]), _later(noise, following[1])
-        gain, residual = formulas.reverse(history.covariance[:, window], *ahead)
+    for _, _, gain, residual in _links(steps, sites, history):
         source = residual
         if pieces:
             onward = gain[:, -1:] @ pieces[-1].covariance[:, :1] @ gain[:, -1:].mT
             source = torch.cat([residual[:, :-1], residual[:, -1:] + onward], 1)
         pieces.append(Smoothed(spread(gain, source, reverse=True), gain, residual))
-        following = [transition[:, :1], noise[:, :1]]
     return Smoothed(*_join(pieces[::-1]))
 
 
@@ -81,7 +82,7 @@ def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Te
             formulas.absorb_gradient(later[0], own, step)[0],
             formulas.absorb_hessian(later[1], own, step)[0] * seen,
         )
-        for _, (_, seen, own), step, later in _backward(steps, sites, history, with_hessian=True)
+        for _, (_, seen, own), step, later in _backward(steps, sites, history)
     ]
     residual, precision = _join(pieces[::-1])
     return residual, precision
@@ -95,9 +96,7 @@ def gradients(
     ]
     pair = weights[:, 0, None, None, None], weights[:, 1, None, None, None]
     totals: list[Any] = [None] * len(wanted)
-    passes = _backward(
-        type(steps)(*fields[:-3]), Sites(*fields[-3:]), history, with_hessian=True, record=True
-    )
+    passes = _backward(type(steps)(*fields[:-3]), Sites(*fields[-3:]), history, record=True)
     for window, (dense, _, own), step, later in passes:
         residual, gradient = formulas.absorb_gradient(later[0], own, step)
         precision, hessian = formulas.absorb_hessian(later[1], own, step)
@@ -150,8 +149,20 @@ def _cut(steps: Steps, sites: Sites, window: slice) -> tuple[list[Tensor], Tenso
     return dense, observed, Sites(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True)))
 
 
+def _links(
+    steps: Steps, sites: Sites, history: Filtered
+) -> Iterator[tuple[slice, list[Tensor], Tensor, Tensor]]:
+    """From the last window to the first: it, each next step's F, b and Q, and the gains and residuals back."""
+    following: list[Any] = [None] * 3
+    for window in reversed(_windows(steps, sites)):
+        own = _cut(steps, sites, window)[0]
+        ahead = [_later(*pair) for pair in zip(own, following, strict=True)]
+        yield window, ahead, *formulas.reverse(history.covariance[:, window], ahead[0], ahead[2])
+        following = [part[:, :1] for part in own]
+
+
 def _backward(
-    steps: Steps, sites: Sites, history: Filtered, with_hessian: bool, record: bool = False
+    steps: Steps, sites: Sites, history: Filtered, record: bool = False
 ) -> Iterator[tuple[slice, tuple[list[Tensor], Tensor, Sites], Filtered, Any]]:
     """From the last window to the first: it, its cut, its history, and its λ̃ and Λ̃."""
     gradient = hessian = None
@@ -164,10 +175,9 @@ def _backward(
         source = seen.mT @ step.weighted
         later = [recur(_later(closed), _later(source, gradient), reverse=True)]
         gradient = closed[:, :1] @ later[0][:, :1] + source[:, :1]
-        if with_hessian:
-            source = seen.mT @ step.precision @ seen
-            later.append(spread(_later(closed), _later(source, hessian), reverse=True))
-            hessian = closed[:, :1] @ later[1][:, :1] @ closed[:, :1].mT + source[:, :1]
+        source = seen.mT @ step.precision @ seen
+        later.append(spread(_later(closed), _later(source, hessian), reverse=True))
+        hessian = closed[:, :1] @ later[1][:, :1] @ closed[:, :1].mT + source[:, :1]
         yield window, cut, step, later
 
 

@@ -29,9 +29,15 @@ def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> t
 
 
 def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
-    batch, length, n, _ = history.mean.shape
-    result = allocate(batch, length, n, 1)
-    launch(_means, batch, length, steps, sites, history, result)
+    """As m + C λ̃, whose rounding grows with the square of C where a reading leaves part of it wide."""
+    result = allocate(*history.mean.shape)
+    launch(_means, *result.shape[:2], steps, sites, history, result)
+    return result
+
+
+def means_by_gains(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
+    result = allocate(*history.mean.shape)
+    launch(_means_by_gains, *result.shape[:2], steps, history.mean, history.covariance, result)
     return result
 
 
@@ -167,6 +173,16 @@ def _means(length: Scalar, steps: Steps, sites: Sites, history: Filtered, result
         with when(_is_observed(site)):
             gradient[...] = formulas.absorb_gradient(gradient, site, step)[1]
         gradient[...] = reader.at(k)[0].mT @ gradient
+
+
+def _means_by_gains(length: Scalar, steps: Steps, mean: Any, covariance: Any, result: Any) -> None:
+    reader = steps.reader(length, None)
+    result[length - 1] = mean[length - 1]
+    for k in loop(0, length - 1, reverse=True):
+        transition, shift, noise = reader.at(k + 1)
+        result[k] = mean[k] + formulas.pull_mean(
+            mean[k], covariance[k], transition, shift, noise, result[k + 1]
+        )
 
 
 def _covariances(length: Scalar, steps: Steps, filtered: Any, result: Smoothed) -> None:

@@ -17,18 +17,13 @@ from ..compiled.algebra import block, eye, where, zeros
 from ..compiled.pointwise import Formula, evaluate
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate, scale
-from ..likelihoods import PoseLikelihood, Site
+from ..likelihoods import Site
+from .flat import flat_variance, may_be_carried
 from .indexing import apply, positions
 from .observations import Knots, Sensor
 from .prior import Prior, angular_axes, as_rows, block_width, turning, unwound
 from .relaxation import solve_fixed_point
 
-# A flat prior on a pose is a normal this many times wider, in variance, than the noise. It is centred on
-# the reference, so it pulls nowhere, and its normaliser is given back to the evidence.
-_FLAT = 1e12
-# Less, where the width has to pass through other steps before an observation removes it.
-_FLAT_WHEN_CARRIED = 1e7
-_FLAT_WITHOUT_POSES = 1e2
 # Fewer axes cost less in one chain than it takes to sort them into several.
 _FEWEST_AXES_APART = 4
 
@@ -70,7 +65,7 @@ class Problem:
             )
         is_loose = knots.is_split.unsqueeze(-1) & turning(prior.group, "dim", knots.times)
         is_loose[:, 0] = prior.opening is None
-        width = _flat_variance(sensors, prior.mean_velocity)
+        width = flat_variance(prior, sensors, knots, is_loose.any(-1))
         transition, noise = (part.flatten(-2).contiguous() for part in prior.discretise(knots.steps))
         initial = prior.space.initial.flatten(-2).unsqueeze(1) * (prior.opening is None)
         if prior.intensity is not None:
@@ -94,7 +89,7 @@ class Problem:
         is_apart = len(self.sensors) == 1 and likelihood.group == group and likelihood.keeps_axes_apart
         if is_apart and group.dim >= _FEWEST_AXES_APART and block_width(group) < group.dim:
             return BlockChain(steps, sites, start, block_width(group))
-        return Chain(steps, sites, start)
+        return Chain(steps, sites, start, has_wide_states=may_be_carried(self.sensors))
 
     @property
     def has_moving_curvature(self) -> bool:
@@ -254,14 +249,3 @@ def _enlarge(site: Site, rows: int, columns: int) -> Site:
         pad(site.noise, (0, extra, 0, extra)) + filler,
         site.log_scale + 0.5 * extra * math.log(math.tau),
     )
-
-
-def _flat_variance(sensors: Sequence[Sensor], like: Tensor) -> Tensor:
-    """The width (B, dim) that stands for a flat prior on a pose."""
-    for likelihood, _, arguments in sensors:
-        if isinstance(likelihood, PoseLikelihood):
-            noise = arguments[0].detach().diagonal(dim1=-2, dim2=-1).nan_to_num(0.0).amax(1)
-            return noise * (_FLAT if len(sensors) == 1 else _FLAT_WHEN_CARRIED)
-    # Positions are taken to be in units in which the first guess is off by less than a thousand.
-    angular = angular_axes(sensors[0].likelihood.group, like.device)
-    return torch.where(angular, 1.0, torch.full_like(like, 1e4)) * _FLAT_WITHOUT_POSES
