@@ -85,3 +85,14 @@ def test_a_dropped_model_is_freed_at_once():
         assert solution() is None
     finally:
         gc.enable()
+
+
+def test_a_stream_opens_from_the_solution_at_hand(monkeypatch):
+    group, times = gplie.SO3(), 0.1 * torch.arange(81.0)
+    poses = group.exp(times[:, None].sin() + 0.01 * torch.randn(81, 3))
+    expected = lie_gp(group, times, poses).predict(times[-1:]).mean
+    model = lie_gp(group, times[:-1], poses[:-1])
+    model.predict([1.0])
+    monkeypatch.setattr("gplie.models.solutions.solve_model", None)
+    model.update(times[-1], poses[-1])
+    assert_close(model.predict(times[-1:]).mean, expected, rtol=0, atol=1e-6)

@@ -46,9 +46,11 @@ class BlockChain:
         residual, precision = self._chain.residuals()
         return self._join_rows(residual), self._join_blocks(precision)
 
-    def filtered(self) -> tuple[Tensor, Tensor]:
-        mean, covariance = self._chain.filtered()
-        return self._join_rows(mean), self._join_blocks(covariance)
+    def filtered_at(self, members: Tensor, knots: Tensor) -> Start:
+        mean, covariance = self._chain.filtered_at(*self._each_block(members, knots))
+        return Start(
+            self._join_rows(mean.unflatten(0, (1, self._shape[1], -1)))[0], self._join_flat(covariance)
+        )
 
     def lead_variances(self, count: int) -> Tensor:
         return self._join_rows(self._chain.lead_variances(self._shape[2]).unsqueeze(-1)).squeeze(-1)

@@ -67,9 +67,7 @@ class Chain:
 
     def links_at(self, members: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
         """`Smoothed.gain` and `residual` there, worked out for those steps alone. It needs the sweep."""
-        self._filter(keep=True)
-        assert self._history is not None
-        return sweep.links(self._steps, self._history, members, knots)
+        return sweep.links(self._steps, self._kept_history(), members, knots)
 
     @cached_property
     def _marginals(self) -> Tensor:
@@ -83,15 +81,19 @@ class Chain:
         residual, precision = self._backward_pass("residuals")
         return residual, precision
 
-    def filtered(self) -> tuple[Tensor, Tensor]:
-        """The mean and covariance of each state given the observations up to it, with no graph."""
-        self._filter(keep=True)
-        assert self._history is not None
-        return self._unflatten(self._history.mean), self._unflatten(self._history.covariance)
+    def filtered_at(self, members: Tensor, knots: Tensor) -> Start:
+        """The states (Q, n, 1 or n) at flat indices, given the observations up to them, with no graph."""
+        history = self._kept_history()
+        return Start(history.mean[members, knots], history.covariance[members, knots])
 
     def lead_variances(self, count: int) -> Tensor:
         """The diagonal (..., N, count) of the filter's covariances, for the leading states."""
-        return self.filtered()[1].diagonal(dim1=-2, dim2=-1)[..., :count]
+        return self._unflatten(self._kept_history().covariance).diagonal(dim1=-2, dim2=-1)[..., :count]
+
+    def _kept_history(self) -> Filtered:
+        self._filter(keep=True)
+        assert self._history is not None
+        return self._history
 
     def _backward_pass(self, name: str) -> list[Tensor]:
         if self._needs_gradient():
@@ -99,10 +101,9 @@ class Chain:
         return [self._unflatten(result) for result in self._run(name)]
 
     def _run(self, name: str) -> tuple[Tensor, ...]:
-        self._filter(keep=True)
         if name == "means" and self._has_wide_states and self._schedule is sweep:
             name = "means_by_gains"
-        return _as_tuple(getattr(self._schedule, name)(self._steps, self._sites, self._history))
+        return _as_tuple(getattr(self._schedule, name)(self._steps, self._sites, self._kept_history()))
 
     @torch.no_grad()
     def _filter(self, keep: bool) -> Tensor:

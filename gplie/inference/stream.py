@@ -62,7 +62,8 @@ class Stream:
         ranks = (seen[:, -1:] - LAG).clamp(min=1) + positions(seen.new_empty(len(seen), LAG + 1))
         index = torch.searchsorted(seen, torch.minimum(ranks, seen[:, -1:]))
         values = take(solution.problem.sensors[0].values, index)
-        start = Start(*(take(part, index[:, :1]) for part in solution.chain.filtered()))
+        members = torch.arange(len(index), device=index.device)
+        start = Start(*(part.unsqueeze(1) for part in solution.chain.filtered_at(members, index[:, 0])))
         self._prior = replace(prior, opening=(take(solution.poses, index[:, :1]), start))
         self._times = [take(knots.times, index)]
         self._values = [values.masked_fill((ranks > seen[:, -1:]).unsqueeze(-1), torch.nan)]

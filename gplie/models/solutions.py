@@ -13,7 +13,6 @@ from ..inference import (
     Linearisation,
     PathPosterior,
     Problem,
-    Reference,
     Solver,
     Splits,
     Stream,
@@ -32,7 +31,7 @@ class Solutions:
 
     def __init__(self) -> None:
         self._fingerprint: list[Any] | None = None
-        self._whole: tuple[Reference, PathPosterior] | None = None
+        self._whole: tuple[Linearisation, PathPosterior] | None = None
         self._stream: Stream | None = None
 
     def posterior(self, model: LieGP, seconds: Tensor) -> PathPosterior:
@@ -45,11 +44,11 @@ class Solutions:
                 if stream and not needs_graph and seconds.numel() and stream.accepts(seconds.min()):
                     return stream.posterior()
                 solution = solve_model(model)
-                self._whole = solution.reference, PathPosterior(solution, model.observations.typical_step)
-        (knots, poses, velocities), posterior = self._whole
+                self._whole = solution, PathPosterior(solution, model.observations.typical_step)
+        solution, posterior = self._whole
         if not needs_graph:
             return posterior
-        prior, sensors, _ = model.assemble()
+        (prior, sensors, _), (knots, poses, velocities) = model.assemble(), solution.reference
         linearisation = Linearisation(Problem.build(prior, sensors, knots), poses, velocities)
         return PathPosterior(linearisation, posterior.typical_step)
 
@@ -61,7 +60,7 @@ class Solutions:
         is_plain = len(sensors) == 1 and isinstance(model.likelihood, PoseLikelihood)
         if not is_plain or sensors[0].arguments[0].shape[1] > 1:
             raise ValueError("update needs a model with one sensor, of poses that all have the same noise.")
-        self._stream = Stream(solve_model(model), sensors[0])
+        self._stream = Stream(self._whole[0] if self._whole else solve_model(model), sensors[0])
 
     def append(self, row: Series) -> None:
         """Takes in a pose (B, 1, width). One that is too late for the window closes it."""
