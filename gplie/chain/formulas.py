@@ -127,6 +127,12 @@ def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
     return gain.mT, reduced - gain.mT @ (transition @ reduced - noise @ gain)
 
 
+def reverse_gain(covariance: Any, transition: Any, noise: Any) -> Any:
+    """`reverse`'s gain alone."""
+    _, cross, predicted = _joint(covariance, transition, noise)
+    return solve(predicted, cross)[0].mT
+
+
 def pull_mean(mean: Any, covariance: Any, transition: Any, shift: Any, noise: Any, following: Any) -> Any:
     """How far sₖ₊₁ = `following` moves the mean of sₖ: `reverse`'s gain times the surprise, by a cheaper solve."""
     _, cross, predicted = _joint(covariance, transition, noise)

@@ -53,8 +53,9 @@ def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> t
 def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
     """By the gains. The sweep's m + C λ̃ needs each step's rounding to agree with the next's where C is wide."""
     pieces: list[list[Tensor]] = []
-    for window, (transition, shift, _), gain, _ in _links(steps, sites, history):
+    for window, (transition, shift, noise) in _next_steps(steps, sites):
         mean = history.mean[:, window]
+        gain = formulas.reverse_gain(history.covariance[:, window], transition, noise)
         following = _later(mean, pieces[-1][0][:, :1] if pieces else None)
         source = gain @ (following - (transition @ mean + shift))
         pieces.append([mean + recur(gain, source, reverse=True)])
@@ -63,7 +64,8 @@ def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
 
 def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
     pieces: list[Smoothed] = []
-    for _, _, gain, residual in _links(steps, sites, history):
+    for window, (transition, _, noise) in _next_steps(steps, sites):
+        gain, residual = formulas.reverse(history.covariance[:, window], transition, noise)
         source = residual
         if pieces:
             onward = gain[:, -1:] @ pieces[-1].covariance[:, :1] @ gain[:, -1:].mT
@@ -149,15 +151,12 @@ def _cut(steps: Steps, sites: Sites, window: slice) -> tuple[list[Tensor], Tenso
     return dense, observed, Sites(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True)))
 
 
-def _links(
-    steps: Steps, sites: Sites, history: Filtered
-) -> Iterator[tuple[slice, list[Tensor], Tensor, Tensor]]:
-    """From the last window to the first: it, each next step's F, b and Q, and the gains and residuals back."""
+def _next_steps(steps: Steps, sites: Sites) -> Iterator[tuple[slice, list[Tensor]]]:
+    """From the last window to the first: it, and the F, b and Q of the step after each of its own."""
     following: list[Any] = [None] * 3
     for window in reversed(_windows(steps, sites)):
         own = _cut(steps, sites, window)[0]
-        ahead = [_later(*pair) for pair in zip(own, following, strict=True)]
-        yield window, ahead, *formulas.reverse(history.covariance[:, window], ahead[0], ahead[2])
+        yield window, [_later(*pair) for pair in zip(own, following, strict=True)]
         following = [part[:, :1] for part in own]
 
 
