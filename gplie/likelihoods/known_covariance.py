@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..densities.checks import require_covariance
-from ..groups import SE2, SE3, SO3, Group
+from ..groups import SE2, SE3, SO3, Group, Sim3
 from .base import PoseLikelihood, Site, refuse_rows
 
 # Where each group's tangent axes are among ROS's x, y, z, roll, pitch, yaw.
 _ROS_AXES: dict[Group, list[int]] = {SE3(): [0, 1, 2, 3, 4, 5], SO3(): [3, 4, 5], SE2(): [0, 1, 5]}
+_COUPLED = {group.decoupled: group for group in (SE2(), SE3(), Sim3())}
 
 
 class KnownCovarianceLikelihood(PoseLikelihood):
@@ -44,10 +45,27 @@ class KnownCovarianceLikelihood(PoseLikelihood):
         return cls(group, to_body @ covariance[..., axes, :][..., axes] @ to_body.mT)
 
     @classmethod
-    def from_gtsam(cls, group: Group, covariance: Any) -> KnownCovarianceLikelihood:
-        """From GTSAM's marginals. They are in the body frame too, but `Pose3` puts rotation first."""
+    def from_gtsam(cls, group: Group, covariance: Any, poses: Any = None) -> KnownCovarianceLikelihood:
+        """From GTSAM's marginals, which are in the body frame and in space put rotation first.
+
+        A decoupled group's translation is along the world's axes, so it needs the `poses` too.
+        """
         covariance = _matrices(covariance, group.dim)
-        return cls(group, covariance.roll((3, 3), (-2, -1)) if group == SE3() else covariance)
+        coupled = _COUPLED.get(group, group)
+        axes: list[int] = []
+        for factor in coupled.factors:
+            own = list(range(len(axes), len(axes) + factor.dim))
+            axes += own[3:6] + own[:3] + own[6:] if factor in (SE3(), Sim3()) else own
+        covariance = covariance[..., axes, :][..., axes]
+        if coupled == group:
+            return cls(group, covariance)
+        if poses is None:
+            raise ValueError(
+                f"GTSAM's translation errors are along the body's axes, and those of {group} along the "
+                "world's. Pass the poses too: from_gtsam(group, covariance, poses)."
+            )
+        to_world = torch.linalg.inv_ex(coupled.from_decoupled(torch.as_tensor(poses).to(covariance))).inverse
+        return cls(group, to_world @ covariance @ to_world.mT)
 
     def typical_covariance(self) -> Tensor:
         return self.covariance.nanmean(-3)

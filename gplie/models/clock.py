@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +27,13 @@ def read_stamps(times: Any, unit: str | None) -> tuple[Tensor, int]:
             times = pd.DatetimeIndex(times).tz_convert(None)
         array = np.asarray(times)
         if array.dtype == object:
-            array = pd.to_datetime(array.ravel(), utc=True).tz_convert(None).to_numpy().reshape(array.shape)
+            array = _typed(array.ravel()).reshape(array.shape)
         if array.dtype.kind in "mM":
             if np.isnat(array).any():
                 raise ValueError("times has a missing date (NaT).")
-            array, unit = array.astype(f"{array.dtype.kind}8[ns]").view(np.int64), "ns"
+            # Dates keep their own resolution, since nanoseconds reach only from 1678 to 2261.
+            unit = next(u for u in _TICKS_A_SECOND if u == "ns" or _resolves(u, array.dtype))
+            array = array.astype(f"{array.dtype.kind}8[{unit}]").view(np.int64)
         if array.dtype.kind not in "iuf":
             raise ValueError(f"times must be numbers or dates, got {array.dtype}.")
         times = torch.as_tensor(
@@ -42,6 +45,23 @@ def read_stamps(times: Any, unit: str | None) -> tuple[Tensor, int]:
             'or milliseconds, pass time_unit="ns", "us" or "ms".'
         )
     return times, _TICKS_A_SECOND[unit or "s"]
+
+
+def _resolves(unit: str, dtype: np.dtype) -> bool:
+    return np.can_cast(dtype, f"{dtype.kind}8[{unit}]")
+
+
+def _typed(objects: np.ndarray) -> np.ndarray:
+    """Numbers, durations or dates, from the objects that a table of mixed columns gives."""
+    kind = pd.api.types.infer_dtype(objects)
+    if kind.startswith("timedelta"):
+        return pd.to_timedelta(objects).to_numpy()
+    if not kind.startswith("date"):
+        with suppress(ValueError, TypeError):
+            return pd.to_numeric(objects)
+        if kind != "string":
+            raise ValueError(f"times must be all numbers or all dates, got {kind} objects.")
+    return pd.to_datetime(objects, utc=True).tz_convert(None).to_numpy()
 
 
 @dataclass(frozen=True)
@@ -61,14 +81,18 @@ class Clock:
 
     def seconds(self, times: Any) -> Tensor:
         stamps, ticks = read_stamps(times, self.unit)
-        wide = stamps.double() if stamps.is_floating_point() else stamps.long()
-        return (wide - self.origin * ticks).double() / ticks
+        if stamps.is_floating_point():
+            return (stamps.double() - float(self.origin * ticks)) / ticks
+        # Whole seconds first: a difference in nanoseconds overflows at 292 years.
+        whole, part = stamps.long() // ticks - self.origin, stamps.long() % ticks
+        return (whole.double() * ticks + part) / ticks
 
     def stamps(self, seconds: Tensor) -> Tensor:
         """Numbers that `seconds` turns into these. Nanoseconds are integers, since float64 cannot hold them."""
         ticks = _TICKS_A_SECOND[self.unit or "s"]
         if self.unit == "ns":
-            return (seconds * ticks).round().long() + self.origin * ticks
+            whole = seconds.floor()
+            return (whole.long() + self.origin) * ticks + ((seconds - whole) * ticks).round().long()
         return (seconds + self.origin) * ticks
 
 
