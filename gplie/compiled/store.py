@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import re
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -23,9 +24,21 @@ from .trace import INTEGER
 SIGNATURE = ir.FunctionType(ir.VoidType(), [INTEGER.as_pointer()])
 ENTRY = "program"
 _PACKAGE = Path(__file__).parents[1]
-# Taken at import, so that it describes the source that is running.
-_VERSIONS = repr(
-    (numba.__version__, sorted((str(path), path.stat().st_mtime_ns) for path in _PACKAGE.rglob("*.py")))
+_LENGTH_OF_A_NAME = 24
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH_OF_A_NAME]
+
+
+# Taken at import, so that it describes the source that is running. File times would not: images fix them.
+_VERSIONS = _digest(
+    repr(
+        [
+            numba.__version__,
+            *(hashlib.sha256(path.read_bytes()).digest() for path in sorted(_PACKAGE.rglob("*.py"))),
+        ]
+    )
 )
 
 
@@ -42,8 +55,8 @@ def machine_code(recipe: Any, trace: Callable[[], ir.Module]) -> Callable[[np.nd
         note = folder / f"recipe_{_digest(_VERSIONS + _spell(recipe))}.txt"
     except _ForeignCode:
         return _load(_digest(source()), source)
-    name = note.read_text() if note.exists() else ""
-    if not name:
+    name = note.read_text(errors="replace") if note.exists() else ""
+    if not re.fullmatch(f"[0-9a-f]{{{_LENGTH_OF_A_NAME}}}", name):
         note.write_text(name := _digest(source()))
     return _load(name, source)
 
@@ -68,10 +81,6 @@ def _spell(part: Any) -> str:
     if dataclasses.is_dataclass(part):
         return _spell((type(part), *(getattr(part, field.name) for field in dataclasses.fields(part))))
     raise _ForeignCode
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 @cache
@@ -105,7 +114,18 @@ def _load(digest: str, source: Callable[[], str]) -> Callable[[np.ndarray], None
     # A global, not a closure: numba hashes closures into its cache key, and this one differs every run.
     run = FunctionType(_run.__code__, {"_call": call, "__name__": __name__})
     run.__qualname__ = name
-    compiled = numba.njit("void(int64[::1])", cache=_folder() is not None, nogil=True)(run)
+    folder = _folder()
+    build = numba.njit("void(int64[::1])", cache=folder is not None, nogil=True)
+    try:
+        compiled = build(run)
+    except Exception:
+        # Unpickling a file that was cut short or overwritten can raise anything. A true fault raises again.
+        kept = list(folder.glob(f"*{name}*.nb[ic]")) if folder else []
+        if not kept:
+            raise
+        for path in kept:
+            path.unlink(missing_ok=True)
+        compiled = build(run)
     # The intrinsic lives on in numba's registry, and `source` holds the tensors of the first call.
     source = str
     return compiled
