@@ -21,7 +21,8 @@ class CoupledSteps(NamedTuple):
 
     The chain's state is the d lead coordinates, then every axis's first state, then every second one, and
     so on. `transition` and `noise` have a row for each axis, holding its m × m matrix. `initial` is like `noise`,
-    and adds to that of step 0. `carry`, `mix` and `restart` are constants: they get no gradient.
+    and adds to that of step 0. `carry`, `mix` and `restart` are constants: they get no gradient. They come from
+    linearising about a path, so a chain of these steps has first derivatives in reverse mode, and no others.
     """
 
     carry: Any
@@ -31,6 +32,10 @@ class CoupledSteps(NamedTuple):
     initial: Any
     transition: Any
     noise: Any
+
+    @property
+    def is_linearised(self) -> bool:
+        return True
 
     @property
     def size(self) -> int:

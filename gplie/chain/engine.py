@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import settings
 from ..compiled.algebra import broadcast_shapes
+from ..compiled.derivatives import (
+    Differentiable,
+    first_order_only,
+    needs_gradient,
+    require_reverse_mode,
+    require_values,
+)
 from ..compiled.roots import noise_root
 from . import scan, sweep
 from .model import Filtered, Sites, Smoothed, Start, Steps
 from .recurrence import recur
 
+_LINEARISED = "a path on a group that is smoothed or has noise"
+
 
 class Chain:
     """Inference in O(N). The filter runs once, when first needed, and every result is differentiable.
 
+    Derivatives of every kind are exact, unless the steps say that they are `is_linearised`.
     `has_wide_states` says that a nearly flat prior may last for some steps. The means then cost more.
     """
 
@@ -29,12 +38,16 @@ class Chain:
     ) -> None:
         self._has_wide_states = has_wide_states
         fields = (*steps, *sites)
+        self._is_linearised = getattr(steps, "is_linearised", False)
+        if self._is_linearised:
+            require_reverse_mode(_LINEARISED, *fields)
+        require_values(*fields)
         shapes = {field.shape[:-3] for field in fields if isinstance(field, Tensor)}
         self.batch_shape = broadcast_shapes(*shapes)
         self._fields = [self._flatten(field) if isinstance(field, Tensor) else field for field in fields]
-        self._steps, self._sites = type(steps)(*self._fields[:-3]), Sites(*self._fields[-3:])
+        self._steps, self._sites = _split(type(steps), self._fields)
         self._schedule: Any = sweep if settings.sweeps(sites.value.device) else scan
-        if start is not None and self._needs_gradient():
+        if start is not None and needs_gradient(*fields):
             raise ValueError("A chain that carries on from another has no gradients.")
         self._start = start and Start(*map(self._flatten, start))
         self._totals: Tensor | None = None
@@ -42,7 +55,8 @@ class Chain:
 
     def terms(self) -> tuple[Tensor, Tensor, Tensor]:
         """Σ vᵀS⁻¹v, Σ log det S and the number of observed values, each of the batch's shape."""
-        totals = _Terms.apply(self, *self._fields) if self._needs_gradient() else self._filter(keep=False)
+        keep = needs_gradient(*self._fields)
+        (totals,) = self._differentiate("terms", lambda *_: (self._filter(keep).clone(),), self._pull_terms)
         quadratic, log_determinant, count = totals.view(*self.batch_shape, 3).unbind(-1)
         return quadratic, log_determinant, count
 
@@ -96,9 +110,27 @@ class Chain:
         return self._history
 
     def _backward_pass(self, name: str) -> list[Tensor]:
-        if self._needs_gradient():
-            return [self._unflatten(result) for result in _Smoother.apply(self, name, *self._fields)]
-        return [self._unflatten(result) for result in self._run(name)]
+        pull = self._pull_means if name == "means" and self._schedule is sweep else None
+        return [
+            self._unflatten(result) for result in self._differentiate(name, lambda *_: self._run(name), pull)
+        ]
+
+    def _differentiate(self, name: str, run: Any, pull: Any) -> tuple[Tensor, ...]:
+        results = Differentiable(run, partial(self._scan, name), pull)(*self._fields)
+        return first_order_only(_LINEARISED, *results) if self._is_linearised else results
+
+    def _scan(self, name: str, *fields: Any) -> tuple[Tensor, ...]:
+        """The same results by operations that autograd follows."""
+        steps, sites = _split(type(self._steps), fields)
+        totals, history = scan.run_filter(steps, sites, self._start, name != "terms")
+        return _as_tuple(totals if name == "terms" else getattr(scan, name)(steps, sites, history))
+
+    def _pull_terms(self, _: Any, to_totals: Any, wanted: list[bool]) -> list[Tensor | None]:
+        """One backward pass gives every gradient, with no tape."""
+        return self._schedule.gradients(self._steps, self._sites, self._kept_history(), to_totals[0], wanted)
+
+    def _pull_means(self, _: Any, to_means: Any, wanted: list[bool]) -> list[Tensor | None]:
+        return sweep.mean_gradients(self._steps, self._sites, self._kept_history(), to_means[0], wanted)
 
     def _run(self, name: str) -> tuple[Tensor, ...]:
         if name == "means" and self._has_wide_states and self._schedule is sweep:
@@ -113,9 +145,6 @@ class Chain:
             )
         assert self._totals is not None
         return self._totals
-
-    def _needs_gradient(self) -> bool:
-        return torch.is_grad_enabled() and any(getattr(f, "requires_grad", False) for f in self._fields)
 
     def _flatten(self, field: Tensor) -> Tensor:
         if field.ndim == 4 and field.shape[:1] == self.batch_shape:
@@ -142,48 +171,5 @@ def _as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-class _Terms(torch.autograd.Function):
-    """The log-likelihood's terms. One backward pass gives every gradient, with no tape."""
-
-    @staticmethod
-    def forward(ctx: Any, chain: Chain, *fields: Any) -> Tensor:
-        ctx.chain = chain
-        # Saved so that autograd objects if one is changed in place before the backward pass.
-        ctx.save_for_backward(*(field for field in fields if isinstance(field, Tensor)))
-        return chain._filter(keep=True).clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, to_totals: Tensor) -> tuple[Tensor | None, ...]:
-        chain, _ = ctx.chain, ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[1:])
-        return None, *chain._schedule.gradients(chain._steps, chain._sites, chain._history, to_totals, wanted)
-
-
-class _Smoother(torch.autograd.Function):
-    """A backward pass on the chain's own schedule. Gradients that are rarely needed come from the scan."""
-
-    @staticmethod
-    def forward(ctx: Any, chain: Chain, name: str, *fields: Any) -> tuple[Tensor, ...]:
-        ctx.chain, ctx.name = chain, name
-        ctx.save_for_backward(*(field for field in fields if isinstance(field, Tensor)))
-        return chain._run(name)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *to_results: Tensor) -> tuple[Tensor | None, ...]:
-        chain, _ = ctx.chain, ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[2:])
-        if ctx.name == "means" and chain._schedule is sweep:
-            return (
-                None,
-                None,
-                *sweep.mean_gradients(chain._steps, chain._sites, chain._history, to_results[0], wanted),
-            )
-        fields = [
-            f.detach().requires_grad_() if want else f for f, want in zip(chain._fields, wanted, strict=True)
-        ]
-        steps, sites = type(chain._steps)(*fields[:-3]), Sites(*fields[-3:])
-        with torch.enable_grad():
-            results = getattr(scan, ctx.name)(steps, sites, scan.run_filter(steps, sites, None, True)[1])
-        return None, None, *scan.pull_back(_as_tuple(results), to_results, fields, wanted)
+def _split(kind: Any, fields: Any) -> tuple[Steps, Sites]:
+    return kind(*fields[:-3]), Sites(*fields[-3:])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..compiled.algebra import broadcast_shapes, symmetric
+from ..compiled.derivatives import needs_gradient
 from ..compiled.launch import can_compile, launch
 from ..compiled.matrix import Matrix
 from ..compiled.memory import allocate
@@ -22,9 +22,12 @@ def recur(transition: Tensor, shift: Tensor, reverse: bool = False) -> Tensor:
     With `reverse`, xₖ = Fₖ xₖ₊₁ + bₖ.
     """
     batch = broadcast_shapes(transition.shape[:-2], shift.shape[:-2])
-    needs_gradient = torch.is_grad_enabled() and (transition.requires_grad or shift.requires_grad)
     # The scan's products of matrices pay only if they serve many columns.
-    if shift.shape[-1] <= shift.shape[-2] and can_compile(transition, shift) and not needs_gradient:
+    if (
+        shift.shape[-1] <= shift.shape[-2]
+        and can_compile(transition, shift)
+        and not needs_gradient(transition, shift)
+    ):
         return _sweep(transition.expand(*batch, -1, -1), shift.expand(*batch, -1, -1), reverse)
     if reverse:
         return recur(transition.flip(-3), shift.flip(-3)).flip(-3)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compiled.algebra import eye, symmetric
+from ..compiled.derivatives import pull_through
 from ..compiled.prefix import prefix_scan
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Start, Steps
@@ -108,23 +109,11 @@ def gradients(
             *formulas.step_gradients(pair, gradient, hessian, dense[0], mean, covariance),
             *formulas.site_gradients(pair, residual, precision, later, step, own),
         )
-        shares = pull_back((*dense, *own), pulled, fields, wanted)
+        shares = pull_through((*dense, *own), pulled, fields, wanted)
         totals = [
             share if total is None else total + share for total, share in zip(totals, shares, strict=True)
         ]
     return totals
-
-
-def pull_back(
-    outputs: Sequence[Tensor], to_outputs: Sequence[Tensor], fields: Sequence[Tensor], wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """Carries gradients from the outputs to the wanted fields, by autograd."""
-    pairs = [(output, to) for output, to in zip(outputs, to_outputs, strict=True) if output.requires_grad]
-    inputs = [field for field, want in zip(fields, wanted, strict=True) if want]
-    if not pairs:
-        return [None] * len(wanted)
-    found = iter(torch.autograd.grad([p[0] for p in pairs], inputs, [p[1] for p in pairs], allow_unused=True))
-    return [next(found) if want else None for want in wanted]
 
 
 def _windows(steps: Steps, sites: Sites) -> list[slice]:

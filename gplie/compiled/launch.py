@@ -18,6 +18,7 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 from .. import settings
+from .derivatives import has_memory, is_transformed, require_reverse_mode
 from .matrix import Matrix
 from .store import ENTRY, SIGNATURE, machine_code
 from .trace import INTEGER, REAL, Recording, Scalar, builder, loop, lower, recording
@@ -71,11 +72,10 @@ class Buffer:
 
 
 def can_compile(*tensors: Tensor, dtypes: Container[torch.dtype] = (torch.float64,)) -> bool:
-    """Whether compiled code can read these: on the sweep schedule, and outside any `torch.func` transform."""
-    try:
-        return all(settings.sweeps(t.device) and t.dtype in dtypes and t.data_ptr() != 0 for t in tensors)
-    except RuntimeError:
+    """Whether compiled code may read these: on the sweep schedule, and with torch not following the operations."""
+    if is_transformed(*tensors):
         return False
+    return all(settings.sweeps(t.device) and t.dtype in dtypes for t in tensors) and has_memory(*tensors)
 
 
 def launch(
@@ -91,6 +91,7 @@ def launch(
     """
     tensors: list[Tensor] = []
     key = (program, _describe(arguments, tensors))
+    require_reverse_mode("compiled code", *tensors)
     if key not in _programs:
         with _compiling:
             if key not in _programs:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .derivatives import needs_gradient
 from .launch import Buffer, can_compile, launch
 from .memory import allocate
 from .trace import Scalar, loop
@@ -27,7 +28,7 @@ class Rows(NamedTuple):
 def map_matrices(formula: Callable[..., Any], *arguments: Tensor | Rows) -> tuple[Tensor, ...]:
     """`formula(*arguments)`, compiled where no gradient is needed. Leading axes broadcast to the first's."""
     tensors = [a.table if isinstance(a, Rows) else a for a in arguments]
-    if not can_compile(*tensors) or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+    if not can_compile(*tensors) or needs_gradient(*tensors):
         return formula(*(a.gathered() if isinstance(a, Rows) else a for a in arguments))
     batch = tensors[0].shape[:-2]
 

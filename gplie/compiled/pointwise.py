@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from .algebra import broadcast_shapes
+from .derivatives import Differentiable
 from .launch import Buffer, can_compile, launch
 from .memory import allocate
 from .reverse import pull_back
@@ -28,22 +28,12 @@ def evaluate(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
     CPU tensors go through compiled code in float64, as do their first derivatives in reverse mode. The code
     is looked up by `formula`: pass the same function, or a method of an equal object, each time.
     """
-    if not _are_plain(*tensors):
+    if not can_compile(*tensors, dtypes=(torch.float64, torch.float32)):
         return _evaluate_in_torch(formula, *tensors)
     batch = broadcast_shapes(*(t.shape[:-1] for t in tensors))
     rows = [t.expand(*batch, -1).reshape(1, math.prod(batch), 1, t.shape[-1]) for t in tensors]
-    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    results = _Compiled.apply(formula, *rows) if needs_gradient else _run(formula, *rows)
+    results = Differentiable(_run, _evaluate_in_torch, _pull)(formula, *rows)
     return tuple(result.view(*batch, result.shape[-1]) for result in results)
-
-
-def _are_plain(*tensors: Tensor) -> bool:
-    # Inside a torch.func transform, even a view of a plain tensor has no memory to read.
-    # And torch's own tracers would not see compiled code.
-    if torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    is_readable = can_compile(*tensors, dtypes=(torch.float64, torch.float32))
-    return is_readable and all(unpack_dual(t).tangent is None for t in tensors)
 
 
 def _run(formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
@@ -54,44 +44,18 @@ def _run(formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
     return results
 
 
-class _Compiled(torch.autograd.Function):
-    """Keeps only its inputs: the backward pass works each row out again, which is cheaper than a tape."""
-
-    @staticmethod
-    def forward(ctx: Any, formula: Formula, *rows: Tensor) -> tuple[Tensor, ...]:
-        ctx.formula = formula
-        ctx.save_for_backward(*rows)
-        ctx.set_materialize_grads(False)
-        return _run(formula, *rows)
-
-    @staticmethod
-    def backward(ctx: Any, *to_results: Tensor | None) -> tuple[Tensor | None, ...]:
-        rows, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        given = {i: gradient for i, gradient in enumerate(to_results) if gradient is not None}
-        if not torch.is_grad_enabled() and _are_plain(*given.values()):
-            to_rows = tuple(
-                allocate(*r.shape, dtype=r.dtype) if want else None
-                for r, want in zip(rows, wanted, strict=True)
-            )
-            to_results = tuple(None if part is None else part.contiguous() for part in to_results)
-            arguments = ctx.formula, _is_simple(rows, given.values()), rows, to_results, to_rows
-            launch(_pull_rows, 1, rows[0].shape[1], *arguments, stepwise=True)
-            return None, *to_rows
-        # Higher derivatives and batched gradients need torch's own operations.
-        with torch.enable_grad():
-            results = _evaluate_in_torch(ctx.formula, *rows)
-        given = {i: gradient for i, gradient in given.items() if results[i].requires_grad}
-        sources = [row for row, want in zip(rows, wanted, strict=True) if want]
-        found = iter(
-            torch.autograd.grad(
-                [results[i] for i in given],
-                sources,
-                list(given.values()),
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
-            )
-        )
-        return None, *(next(found) if want else None for want in wanted)
+def _pull(arguments: Any, to_results: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Works each row out again, which is cheaper than a tape."""
+    formula, *rows = arguments
+    to_rows = tuple(
+        allocate(*r.shape, dtype=r.dtype) if want else None for r, want in zip(rows, wanted[1:], strict=True)
+    )
+    to_results = tuple(None if part is None else part.contiguous() for part in to_results)
+    is_simple = _is_simple(rows, (part for part in to_results if part is not None))
+    launch(
+        _pull_rows, 1, rows[0].shape[1], formula, is_simple, tuple(rows), to_results, to_rows, stepwise=True
+    )
+    return [None, *to_rows]
 
 
 def _evaluate_in_torch(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:

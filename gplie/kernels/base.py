@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import statespace
 from ..compiled.algebra import broadcast_shapes
+from ..compiled.derivatives import require_values
 from ..operators import LazyKernelOperator, PredictionStrategy, PriorOperator
 from ..operators.inputs import check_precision, require_finite
 from ..statespace import Arma, StateSpace
@@ -57,6 +58,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
             raise ValueError(
                 "last_dim_is_batch is not supported. Move that axis into the inputs' batch axes."
             )
+        require_values(x1, x2, *self.parameters())
         column = self._time_column(list(range(x1.shape[-1])))
         batch = broadcast_shapes(self.batch_shape, x1.shape[:-2], x2.shape[:-2])
         rows = _times(x1, column)

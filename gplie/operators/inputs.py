@@ -11,6 +11,7 @@ from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
 from ..compiled.algebra import broadcast_shapes
+from ..compiled.derivatives import has_tangent, is_transformed
 from ..densities.checks import time_rounding
 
 # The share of the kernel's fastest timescale by which rounding may move a time.
@@ -21,13 +22,18 @@ def sort_times(times: Tensor) -> tuple[Tensor, Tensor | None]:
     """The times (..., N) in order and in float64, and that order, which is None if they came sorted."""
     times = times.double()
     # NumPy compares several times faster than torch. A NaN fails every comparison, so the ends tell the rest.
-    values = times.detach().numpy() if times.is_cpu else times.detach()
+    values = times.detach().numpy() if times.is_cpu and not is_transformed() else times.detach()
     if (values[..., 1:] >= values[..., :-1]).all():
         require_finite(values[..., :: max(times.shape[-1] - 1, 1)])
         return times, None
     require_finite(values)
     ordered, order = times.sort(stable=True)
     return ordered, order
+
+
+def may_vary(*tensors: Tensor) -> bool:
+    """Whether a derivative of any kind may be taken along one of these."""
+    return any(tensor.requires_grad or has_tangent(tensor) for tensor in tensors)
 
 
 def require_finite(times: Any) -> None:

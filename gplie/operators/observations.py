@@ -8,6 +8,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from ..chain import Sites
+from ..compiled.derivatives import is_transformed
 from .inputs import take_rows
 
 
@@ -17,13 +18,14 @@ def scalar_sites(readout: Tensor, values: Tensor, noise: Tensor | None, order: T
     if noise.shape[-2] > 1:
         noise = take_rows(noise, order)
     # The chain is fastest when told that the process is its first state.
-    is_first = readout.ndim == 1 and readout.tolist() == [1.0] + [0.0] * (len(readout) - 1)
-    design = None if is_first and not readout.requires_grad else readout[..., None, None, :]
+    is_fixed = readout.ndim == 1 and not (readout.requires_grad or is_transformed(readout))
+    is_first = is_fixed and readout.tolist() == [1.0] + [0.0] * (len(readout) - 1)
+    design = None if is_first else readout[..., None, None, :]
     return Sites(design, values.double().unsqueeze(-1), noise.double().unsqueeze(-1))
 
 
 def require_definite(log_determinant: Tensor) -> None:
-    if not math.isfinite(sum(log_determinant.flatten().tolist())):
+    if not math.isfinite(log_determinant.detach().sum()):
         raise NotPSDError(
             "The covariance is singular or not finite. Either a hyperparameter or noise is NaN, infinite or "
             "negative, or there is no noise and some values fix others."

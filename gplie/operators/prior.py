@@ -12,7 +12,7 @@ from ..chain import Steps
 from ..compiled.algebra import broadcast_shapes
 from ..statespace import StateSpace
 from .base import MarkovOperator
-from .inputs import sort_times
+from .inputs import may_vary, sort_times
 from .structured import same_times
 
 
@@ -69,8 +69,8 @@ def steps_from(space: StateSpace, start: float | None, times: Tensor) -> Steps:
 
 def _interchangeable(first: Tensor, second: Tensor) -> bool:
     """Whether either can stand for both. Two warps that agree for now still need a gradient each."""
-    if first.requires_grad or second.requires_grad:
-        return first.requires_grad == second.requires_grad and first.is_set_to(second)
+    if may_vary(first, second):
+        return may_vary(first) == may_vary(second) and first.is_set_to(second)
     return same_times(first, second)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..compiled.algebra import broadcast_shapes
 from ..statespace import Role, StateSpace
+from .inputs import may_vary
 
 
 class StructuredOperator(LinearOperator):
@@ -58,7 +59,7 @@ class StructuredOperator(LinearOperator):
     @property
     def times(self) -> Tensor:
         """The times of a symmetric operator. If rows and columns are two tensors, each gets its gradient."""
-        if self.rows is self.columns or not (self.rows.requires_grad or self.columns.requires_grad):
+        if self.rows is self.columns or not may_vary(self.rows, self.columns):
             return self.rows
         return (self.rows + self.columns) / 2
 

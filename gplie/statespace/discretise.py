@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..compiled.algebra import broadcast_shapes, eye, symmetric
+from ..compiled.derivatives import Differentiable, require_values
 from ..compiled.launch import can_compile, launch
 from ..compiled.matrix import Matrix
 from ..compiled.memory import allocate
@@ -26,6 +26,7 @@ def discretise(
 
     `rate` (...) bounds the drift's eigenvalues, and `depth` the number of states that noise passes through.
     """
+    require_values(drift, diffusion, steps)
     if not can_compile(drift, diffusion, steps):
         return _discretise_in_torch(drift, diffusion, rate, depth, steps)
     batch = broadcast_shapes(drift.shape[:-2], diffusion.shape[:-2], rate.shape, steps.shape[:-1])
@@ -33,7 +34,7 @@ def discretise(
     # Processes on the same steps are laid side by side within each step, where a chain of them all reads them.
     is_shared = len(batch) > 0 and steps.shape[-2:-1] in ((), (1,)) and batch[-1] <= _MOST_SIDE_BY_SIDE
     outer, lanes = (batch[:-1], batch[-1]) if is_shared else (batch, 1)
-    results = _Discretise.apply(
+    results = Differentiable(_run, _twin, _pull)(
         drift.expand(*batch, size, size).reshape(-1, 1, lanes * size, size),
         diffusion.expand(*batch, size, size).reshape(-1, 1, lanes * size, size),
         rate.expand(batch).reshape(-1, 1, lanes, 1),
@@ -49,12 +50,12 @@ def discretise(
 def _discretise_in_torch(
     drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor
 ) -> tuple[Tensor, Tensor]:
-    with torch.no_grad():
-        halvings = (steps * rate[..., None] / series.REACH).log2().ceil().clamp(0, series.MOST_DOUBLINGS)
-        halvings = halvings.nan_to_num(0.0)
-        shrink = torch.exp2(-halvings)
-        longest = torch.nn.functional.pad(steps * shrink, (0, 1)).amax(-1)
-        unit = torch.where(longest > 0, longest, 1.0 / (1.0 + rate))[..., None, None]
+    lengths, rate = steps.detach(), rate.detach()
+    halvings = (lengths * rate[..., None] / series.REACH).log2().ceil().clamp(0, series.MOST_DOUBLINGS)
+    halvings = halvings.nan_to_num(0.0)
+    shrink = torch.exp2(-halvings)
+    longest = torch.nn.functional.pad(lengths * shrink, (0, 1)).amax(-1)
+    unit = torch.where(longest > 0, longest, 1.0 / (1.0 + rate))[..., None, None]
     terms = [torch.broadcast_tensors(drift * unit, diffusion * unit)]
     for power in range(2, series.leading_terms(depth) + series.EXTRA_TERMS + 1):
         terms.append(series.next_term(terms[0][0], terms[-1][0], terms[-1][1], power))
@@ -71,26 +72,28 @@ def _discretise_in_torch(
     return change + eye(change, drift.shape[-1]), symmetric(noise)
 
 
-class _Discretise(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor) -> Any:
-        ctx.save_for_backward(drift, diffusion, rate, steps)
-        ctx.depth = depth
-        batch, length = steps.shape[:2]
-        results = tuple(allocate(batch, length, *drift.shape[2:]) for _ in range(2))
-        launch(_discretise, batch, length, (drift, diffusion, rate, depth, steps), results)
-        return results
+def _run(drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor) -> tuple[Tensor, ...]:
+    batch, length = steps.shape[:2]
+    results = tuple(allocate(batch, length, *drift.shape[2:]) for _ in range(2))
+    launch(_discretise, batch, length, (drift, diffusion, rate, depth, steps), results)
+    return results
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *to_results: Tensor) -> Any:
-        drift, diffusion, rate, steps = ctx.saved_tensors
-        batch, length = steps.shape[:2]
-        to_drift, to_diffusion = allocate(*drift.shape), allocate(*drift.shape)
-        to_steps = allocate(*steps.shape).zero_() if ctx.needs_input_grad[4] else None
-        inputs = (drift, diffusion, rate, ctx.depth, steps)
-        launch(_discretise_backward, batch, length, inputs, to_results, to_drift, to_diffusion, to_steps)
-        return to_drift, to_diffusion, None, None, to_steps
+
+def _twin(drift: Tensor, diffusion: Tensor, rate: Tensor, depth: int, steps: Tensor) -> tuple[Tensor, ...]:
+    drift, diffusion = (matrix[:, 0].unflatten(1, (rate.shape[2], -1)) for matrix in (drift, diffusion))
+    results = _discretise_in_torch(drift, diffusion, rate[:, 0, :, 0], depth, steps[:, None, :, 0, 0])
+    return tuple(result.transpose(1, 2).flatten(2, 3) for result in results)
+
+
+def _pull(inputs: Any, to_results: Any, wanted: list[bool]) -> tuple[Tensor | None, ...]:
+    drift, steps = inputs[0], inputs[-1]
+    to_results = tuple(torch.zeros_like(drift) if part is None else part for part in to_results)
+    to_drift, to_diffusion = allocate(*drift.shape), allocate(*drift.shape)
+    to_steps = allocate(*steps.shape).zero_() if wanted[-1] else None
+    launch(
+        _discretise_backward, *steps.shape[:2], tuple(inputs), to_results, to_drift, to_diffusion, to_steps
+    )
+    return to_drift, to_diffusion, None, None, to_steps
 
 
 def _each_lane(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from .model import Role, StateSpace
 
 def matern(size: int, lengthscale: Tensor) -> StateSpace:
     """Unit variance and order ν = size − ½. State i is the i-th derivative over λⁱ, for λ = √(2ν) / ℓ."""
-    drift, diffusion, stationary, readout = _at_unit_rate(size, lengthscale.device)
+    parts = (torch.as_tensor(part, device=lengthscale.device) for part in _at_unit_rate(size))
+    drift, diffusion, stationary, readout = parts
     rate = math.sqrt(2 * size - 1) / lengthscale
     factor = rate[..., None, None]
     roles = tuple(Role((-1) ** i) for i in range(size))
@@ -21,9 +23,11 @@ def matern(size: int, lengthscale: Tensor) -> StateSpace:
 
 
 @cache
-@torch.inference_mode(False)
-def _at_unit_rate(size: int, device: torch.device) -> tuple[Tensor, ...]:
-    """(d/dt + 1)^size x = white noise, whose spectrum is proportional to (1 + ω²)^−size."""
+def _at_unit_rate(size: int) -> tuple[np.ndarray, ...]:
+    """(d/dt + 1)^size x = white noise, whose spectrum is proportional to (1 + ω²)^−size.
+
+    Arrays, because a tensor would remember the inference mode or the transform in which it was first made.
+    """
     last = size - 1
     drift = [[float(j == i + 1) for j in range(size)] for i in range(last)]
     drift.append([-float(math.comb(size, j)) for j in range(size)])
@@ -38,4 +42,4 @@ def _at_unit_rate(size: int, device: torch.device) -> tuple[Tensor, ...]:
         for i in range(size)
     ]
     parts = (drift, diffusion, stationary, [1.0] + [0.0] * last)
-    return tuple(torch.tensor(part, dtype=torch.float64, device=device) for part in parts)
+    return tuple(map(np.array, parts))
