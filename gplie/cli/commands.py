@@ -105,7 +105,10 @@ def fit(
 @command
 def compare(
     source: Annotated[
-        Path, Argument(metavar="IN", help="A TUM, KITTI, EuRoC, CSV or BVH file, or a ROS bag.")
+        Path,
+        Argument(
+            metavar="IN", help="A TUM, KITTI, EuRoC, CSV or BVH file, an instrument's export, or a ROS bag."
+        ),
     ],
     gap: Annotated[float | None, Option(metavar="SECONDS", help="How long each held-out gap lasts.")] = None,
     horizon: Annotated[float | None, Option(metavar="SECONDS", help="How far ahead to forecast.")] = None,

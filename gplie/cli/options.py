@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 Sources = Annotated[
-    list[Path], Argument(metavar="IN...", help="TUM, KITTI, EuRoC, CSV or BVH files, or ROS bags.")
+    list[Path],
+    Argument(metavar="IN...", help="TUM, KITTI, EuRoC, CSV or BVH files, instruments' exports, or ROS bags."),
 ]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Save a picture of the fit: .png, .pdf or .svg.")]
 KnownNoise = Annotated[bool, Option("--known-noise", help="Take the noise from a bag's covariances.")]
@@ -48,12 +49,16 @@ class Reading:
         str | None, Option(metavar="FILE", help="The times of an input that has none, such as KITTI's.")
     ] = None
     input_rate: Annotated[
-        float | None, Option(metavar="HZ", help="The rate of an input that has no times.")
+        float | None,
+        Option(metavar="HZ", help="The rate of an input that has no times, or only counts frames."),
     ] = None
-    missing: Annotated[
-        float | None, Option(metavar="VALUE", help="A number that stands for a missing value.")
-    ] = None
+    missing: Annotated[float | None, Option(metavar="VALUE", help="A number that marks a missing pose.")] = (
+        None
+    )
     topic: Annotated[str | None, Option(metavar="NAME", help="The topic of a bag, or /tf:parent:child.")] = (
+        None
+    )
+    body: Annotated[str | None, Option(metavar="NAME", help="Read one body of a file that has several.")] = (
         None
     )
 

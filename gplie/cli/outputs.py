@@ -89,7 +89,11 @@ def _name(track: Trajectory, form: str | None) -> str:
 def _output_stamps(inputs: Inputs, writing: Writing, count: int) -> list[Stamps]:
     if writing.rate is not None and writing.at is not None:
         raise ValueError("Give --rate or --at, not both.")
-    given = read_stamps(writing.at, writing.at_unit, inputs.date_format) if writing.at else None
+    try:
+        given = read_stamps(writing.at, writing.at_unit, inputs.date_format) if writing.at else None
+    except ValueError as error:
+        # This file's unit has an option of its own.
+        raise ValueError(str(error).replace("--time-unit", "--at-unit")) from None
     stamps, total = [], 0
     for track in inputs.tracks:
         series = count * track.poses.shape[:-2].numel()

@@ -9,6 +9,7 @@ from typing import Any
 from ..io import Trajectory
 from ..io.encoding import POSITION
 from ..io.objects import tangent_names
+from ..io.schema import STANDARD
 from ..io.tabular import TableSource
 from ..io.write import keeps_other_columns
 from .batches import Batch
@@ -32,7 +33,7 @@ def describe(
         noise = batch.model.likelihood.typical_covariance().detach().diagonal(0, -2, -1).sqrt()
         noise = noise.expand(*batch.poses.shape[:-2], batch.group.dim)
         for place, k in enumerate(batch.members):
-            # A skeleton's joints are summed up by their root mean square.
+            # A file's joints or bodies are summed up by their root mean square.
             own = batch.share(noise, place).reshape(-1, batch.group.dim).square().mean(0).sqrt()
             files[k]["noise_std"] |= zip(tangent_names(batch.group), own.tolist(), strict=True)
             if batch.poses.ndim == 2 or len(batch.members) > 1:
@@ -55,18 +56,21 @@ def describe(
 def _input(track: Trajectory) -> dict[str, Any]:
     source, used, other = track.source, [], []
     if isinstance(source, TableSource):
-        layout = source.layout
-        used = [source.name(k) for k in sorted(layout.pose)]
-        other = [source.name(k) for k in source.other_columns]
+        layout = source.layouts[0]
+        used = [source.name(k) for k in sorted(source.pose_columns)]
+        other = [name for k in source.other_columns if (name := source.name(k))]
         if layout.encoding.has_angles:
             used[-1] += " (as degrees)" if layout.encoding.degrees else " (as radians)"
+    missing = track.poses.isnan().any(-1)
+    # Where rows take turns between bodies, each row is missing for all but one of them.
+    missing = missing.all(0) if getattr(source, "owners", None) is not None else missing
     return {
         "input": str(path_of(track)),
         "format": source and source.format,
         "group": repr(track.group),
         "poses": len(track.times),
         "joints": list(track.names),
-        "missing": int(track.poses.isnan().any(-1).sum()),
+        "missing": int(missing.sum()),
         "duration": float(track.times.max() - track.times.min()),
         "pose_columns": used,
         "other_columns": other,
@@ -86,10 +90,13 @@ def _model(batch: Batch, tracks: Sequence[Trajectory]) -> dict[str, Any]:
 
 
 def _lines(file: dict[str, Any]) -> list[str]:
-    joints = f" of {len(file['joints'])} joints" * bool(file["joints"])
+    joints = f" of {len(file['joints'])} {'joints' if file['format'] == 'bvh' else 'bodies'}" * bool(
+        file["joints"]
+    )
     missing = f", {file['missing']:,} missing" * bool(file["missing"])
     details = {
-        "pose": file["pose_columns"] if file["format"] == "csv" else [],
+        "bodies": file["joints"] if file["format"] != "bvh" else [],
+        "pose": file["pose_columns"] if file["format"] not in STANDARD and not file["joints"] else [],
         "noise sd": [
             f"{axis} {value:.2g}" + " rad" * (axis not in POSITION)
             for axis, value in file["noise_std"].items()

@@ -4,7 +4,7 @@ from .hints import Hints
 from .objects import from_dataframe, to_dataframe, to_poses, to_scipy
 from .read import read_trajectory
 from .stamps import Stamps
-from .tabular import read_stamps
+from .timing import read_stamps
 from .trajectory import Trajectory
 from .write import write_trajectory
 

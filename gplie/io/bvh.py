@@ -14,13 +14,12 @@ import torch
 
 from ..groups import SO3, Euclidean
 from .encoding import Encoding
-from .objects import as_array
 from .stamps import Stamps
 from .table import Table, to_numbers
-from .trajectory import Source, Trajectory
+from .trajectory import Source, Trajectory, as_array
 
 _MOTION = re.compile(r"^\s*MOTION\s+Frames\s*:\s*(\d+)\s+Frame\s+Time\s*:\s*([-+.\de]+)[ \t]*\n", re.I | re.M)
-_JOINT = re.compile(r"^\s*(?:ROOT|JOINT)[ \t]+([^{\n]*)([^}]*?)CHANNELS[ \t]+(\d+)([^\n{}]*)", re.I | re.M)
+_JOINT = re.compile(r"\b(?:ROOT|JOINT)[ \t]+([^{\n]*)\s*\{[^{}]*?CHANNELS[ \t]+(\d+)([^\n{}]*)", re.I | re.M)
 
 
 class _Joint(NamedTuple):
@@ -60,11 +59,11 @@ def read_bvh(path: Path, text: str) -> Trajectory:
         raise ValueError(f"{path}: no MOTION section with 'Frames:' and 'Frame Time:' lines.")
     hierarchy, joints, width = text[: motion.start()], [], 0
     for match in _JOINT.finditer(hierarchy):
-        channels = match[4].upper().split()
+        channels = match[3].upper().split()
         known = {channel for channel in channels if re.fullmatch("[XYZ](POSITION|ROTATION)", channel)}
-        if not len(known) == len(channels) == int(match[3]):
+        if not len(known) == len(channels) == int(match[2]):
             line = hierarchy.count("\n", 0, match.end()) + 1
-            raise ValueError(f"{path}, line {line}: expected {match[3]} channels, Xposition to Zrotation.")
+            raise ValueError(f"{path}, line {line}: expected {match[2]} channels, Xposition to Zrotation.")
         columns = [{c[0]: width + k for k, c in enumerate(channels) if c[1] == kind} for kind in "PR"]
         joints.append(_Joint(match[1].strip(), *columns))
         width += len(channels)

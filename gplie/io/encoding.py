@@ -107,6 +107,30 @@ class Encoding:
         return like + offsets[np.abs(offsets).sum(-1).argmin(0), np.arange(len(like))]
 
 
+def without_placeholders(values: np.ndarray, encoding: Encoding, placeholder: float | None) -> np.ndarray:
+    """Rows of numbers, with NaN for the poses that a logger marked as missing."""
+    # Zeros are no quaternion and no matrix.
+    needs_length = encoding.rotation in ("quaternion", "matrix")
+    if placeholder is None:
+        # A run of zero poses is a tracker that lost sight. A lone one may be damage, and is refused later.
+        missing = np.asarray(~values.any(1) & needs_length)
+        return np.where(missing[:, None], np.nan, values) if (missing[1:] & missing[:-1]).any() else values
+    marked = values == placeholder
+    missing = marked.all(1)
+    if placeholder == 0:
+        missing |= marked[:, encoding.positions :].all(1) & needs_length
+    else:
+        # In a single cell the number may be true, where the path comes within a step of it.
+        for column, is_marked in zip(values.T, marked.T, strict=True):
+            rows = np.flatnonzero(~is_marked & ~np.isnan(column))
+            if is_marked.any() and len(rows):
+                expected = np.interp(np.arange(len(column)), rows, column[rows])
+                missing |= is_marked & (
+                    np.abs(expected - placeholder) > np.abs(np.diff(column[rows])).max(initial=0)
+                )
+    return np.where(missing[:, None], np.nan, values)
+
+
 def unit_quaternions(quaternions: np.ndarray, where: Where) -> np.ndarray:
     """Normalises rounding error away, and refuses anything more."""
     with np.errstate(over="ignore"):
@@ -114,7 +138,7 @@ def unit_quaternions(quaternions: np.ndarray, where: Where) -> np.ndarray:
 
     def cause(k: int) -> str:
         if norms[k] == 0:
-            return "a zero quaternion is not a rotation. Write nan for a missing pose."
+            return "a zero quaternion is not a rotation. If it marks a missing pose, give --missing 0."
         return f"the quaternion has length {norms[k]:.4g}, not 1. Check the order of the columns."
 
     refuse(np.abs(norms - 1) > _NORM_TOLERANCE, where, cause)

@@ -11,7 +11,7 @@ from pathlib import Path
 _POSITIONAL_FORMATS = ("tum", "kitti", "euroc")
 FORMATS = (*_POSITIONAL_FORMATS, "csv", "bvh")
 # Each unit as a power of ten of a second.
-TIME_UNITS = {"s": 0, "ms": -3, "us": -6, "ns": -9}
+TIME_UNITS = {"s": 0, "ms": -3, "100us": -4, "us": -6, "ns": -9}
 
 
 def check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
@@ -27,15 +27,16 @@ class Hints:
         input_format: "tum", "euroc" or "kitti": read the columns by position, as that format has them.
         columns: The role of each column in order, "t,x,y,_,yaw", or of some by name or number from 1,
             "t=clock,yaw=5". A list or a dict does as well.
-        time_unit: "s", "ms", "us", "ns", or "hhmm" for clock times written as one number.
+        body: The one body to read from a file that has several.
+        time_unit: "s", "ms", "100us", "us", "ns", or "hhmm" for clock times written as one number.
         date_format: A `strptime` format, for dates that can be read in two ways.
         angle_unit: "rad" or "deg".
         quaternion: "xyzw" or "wxyz", the order of the quaternion's columns.
         euler: SciPy's sequence of axes, such as "ZYX" (upper case is intrinsic), or "rotvec".
-        missing: A number that stands for a missing value.
+        missing: A number that marks a missing pose.
         times: A file with one stamp for each pose, for files that have none.
-        input_rate: Poses a second, for files that have no stamps.
-        topic: The topic of a bag, or "/tf:parent:child" for a transform.
+        input_rate: Rows a second, or frames a second if a column counts them, for files without stamps.
+        topic: The topic of a bag, or "/tf:parent:child" for the transform between any two frames.
     """
 
     input_format: str | None = None
@@ -49,6 +50,7 @@ class Hints:
     times: str | Path | None = None
     input_rate: float | None = None
     topic: str | None = None
+    body: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("input format", self.input_format, _POSITIONAL_FORMATS)

@@ -8,21 +8,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
+from numpy.lib import NumpyVersion
 from scipy.spatial import transform
 from torch import Tensor
 
 from ..groups import S3, SE3, SO3, Group
 from .encoding import POSITION, ROTATIONS, from_matrices
+from .header import Header
 from .hints import Hints
-from .layout import named_layout
-from .tabular import decode_poses, find_stamps
-from .trajectory import Trajectory
-
-
-def as_array(values: Any) -> np.ndarray:
-    """Float64 NumPy from an array or a tensor on any device."""
-    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values, dtype=np.float64)
+from .schema import named_schema
+from .tabular import decode_table
+from .trajectory import Trajectory, as_array
 
 
 def to_poses(value: Any, group: Group | None = None) -> tuple[Tensor, Group]:
@@ -57,12 +55,17 @@ def _from_matrices(matrices: np.ndarray, group: Group | None) -> tuple[Tensor, G
 
 
 def to_scipy(poses: Any, group: Group) -> Any:
-    """A `Rotation` of poses in SO(3), or a `RigidTransform` of poses in SE(3)."""
+    """A `Rotation` of poses in SO(3), or a `RigidTransform` of poses in SE(3).
+
+    Before SciPy 1.17 these have one axis at most, so there a batch becomes a list of them.
+    """
     values = as_array(poses)
     if group not in (SO3(), S3(), SE3(), SE3().decoupled) or values.shape[-1:] != (group.width,):
         raise ValueError(f"SciPy holds elements of SO3() and SE3(), got shape {values.shape} in {group}.")
     if np.isnan(values).any():
         raise ValueError("SciPy cannot hold missing poses. Drop the NaN rows, or fill them with predict.")
+    if values.ndim > 2 and NumpyVersion(scipy.__version__) < "1.17.0":
+        return [to_scipy(member, group) for member in values]
     rotation = transform.Rotation.from_quat(values[..., -4:])
     return (
         rotation if group.width == 4 else transform.RigidTransform.from_components(values[..., :3], rotation)
@@ -79,16 +82,12 @@ def from_dataframe(frame: pd.DataFrame, **hints: Any) -> Trajectory:
         raise ValueError("The DataFrame is empty.")
     index, names = frame.index, [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in frame]
     cells = pd.concat([frame.reset_index(drop=True), pd.Series(index.to_flat_index())], axis=1)
-    layout = named_layout([*names, str(index.name)], given, "The DataFrame")
-    if not layout.time and index.dtype.kind in "Mm":
-        layout = named_layout([*names, "t"], given, "The DataFrame")
-
-    def where(k: int) -> str:
-        return f"The DataFrame, row {index[k]}"
-
-    poses, layout, _ = decode_poses(cells, layout, given, where)
-    stamps, _ = find_stamps(cells, layout, given, where, ".", None)
-    return Trajectory(torch.tensor(stamps.seconds), poses, layout.encoding.group, stamps=stamps)
+    schema = named_schema(Header([*names, str(index.name or "")]))
+    layouts = schema.layouts(given, "The DataFrame")
+    if index.dtype.kind in "Mm" and "t" not in next(iter(layouts.values())).time.columns:
+        schema = named_schema(Header([*names, "t"]))
+        layouts = schema.layouts(given, "The DataFrame")
+    return decode_table(cells, schema, layouts, given, lambda k: f"The DataFrame, row {index[k]}")
 
 
 def to_dataframe(

@@ -7,6 +7,7 @@ from typing import Any
 
 from .bags import is_bag, read_bag
 from .bvh import is_bvh, read_bvh
+from .colmap import is_colmap, read_colmap
 from .hints import Hints
 from .table import read_text
 from .tabular import read_table
@@ -14,7 +15,7 @@ from .trajectory import Trajectory
 
 
 def read_trajectory(path: str | Path, **hints: Any) -> Trajectory:
-    """Reads a TUM, KITTI, EuRoC, TUM-VI, CSV or BVH file, or a ROS bag.
+    """Reads a TUM, KITTI, EuRoC, TUM-VI, CSV or BVH file, an instrument's export, or a ROS bag.
 
     The format comes from the content. The keywords, listed in `Hints`, say what the file does not.
     Quaternions come back as unit (x, y, z, w), angles in radians and times in seconds.
@@ -24,6 +25,8 @@ def read_trajectory(path: str | Path, **hints: Any) -> Trajectory:
     """
     path, given = Path(path), Hints(**hints)
     if path.exists() and is_bag(path):
-        return read_bag(path, given.topic)
+        return read_bag(path, given)
     text = read_text(path)
-    return read_bvh(path, text) if is_bvh(text) else read_table(path, text, given)
+    if is_bvh(text):
+        return read_bvh(path, text)
+    return read_colmap(path, text, given) if is_colmap(text) else read_table(path, text, given)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .table import NUMBER
+from .table import NUMBER, cells_of
 
 # Micrometres at the size of UTM coordinates.
 _NUMBER_FORMAT = "%.13g"
@@ -20,20 +20,30 @@ _FORMULA = re.compile(rf"^(?=[ \t]*(?:[=@]|(?!(?i:{NUMBER.pattern})\s*$)[-+].*[^
 
 @dataclass(frozen=True)
 class Sheet:
-    """Text above the rows, and columns (N,): floats, or text as objects."""
+    """Text above the rows, columns (N,) of floats or of text as objects, and text below them.
+
+    `separators`, if there are any, stand between the columns in the place of `separator`.
+    """
 
     head: str
     columns: Sequence[np.ndarray]
     separator: str = " "
     decimal: str = "."
+    separators: Sequence[str] = ()
+    tail: str = ""
 
     def chunks(self) -> Iterator[str]:
         yield self.head
-        for start in range(0, len(self.columns[0]), _ROWS_AT_ONCE):
+        ends = [*(self.separators or [self.separator] * (len(self.columns) - 1)), "\n"]
+        for start in range(0, len(self.columns[0]) if self.columns else 0, _ROWS_AT_ONCE):
             columns = [self._cells(column[start : start + _ROWS_AT_ONCE]) for column in self.columns]
-            row = self.separator.join("%s" if c.dtype == object else _NUMBER_FORMAT for c in columns) + "\n"
+            row = "".join(
+                ("%s" if c.dtype == object else _NUMBER_FORMAT) + end
+                for c, end in zip(columns, ends, strict=True)
+            )
             # One call formats every row.
             yield (row * len(columns[0])) % tuple(np.stack(columns, 1).ravel().tolist())
+        yield self.tail
 
     def _cells(self, column: np.ndarray) -> np.ndarray:
         if column.dtype == object:
@@ -61,6 +71,16 @@ def as_text(cells: np.ndarray, separator: str) -> np.ndarray:
 
 def _has_formula(cells: np.ndarray, joined: str) -> bool:
     return ("-" in joined or "+" in joined) and bool(_FORMULA.search("\n".join(cells)))
+
+
+def without_formulas(line: str, separator: str) -> str:
+    """A line as it was, unless a spreadsheet would run part of it."""
+    if separator == " " or not re.search("[-+=@]", line):
+        return line
+    cells = np.array(cells_of(line, separator), dtype=object)
+    safe = as_text(cells, separator)
+    changed = any(new.lstrip('"')[:1] == "'" != old[:1] for new, old in zip(safe, cells, strict=True))
+    return separator.join(safe) if changed else line
 
 
 def text_line(cells: Sequence[str], separator: str) -> str:

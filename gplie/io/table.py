@@ -6,10 +6,11 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)
 _STAMP = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d|(\d [A-Za-z]{3,9}|[A-Za-z]{3} \d\d?),? \d{4}\b")
 _MISSING = ("", "nan", "-nan", "na", "n/a", "#n/a", "null", "none")
 _COMMENT = re.compile(r"""^[ \t]*"?(#(?!N/A|[A-Z/0]+[!?])|%|//).*""", re.MULTILINE)
+_LINE_WITH_DIGITS = re.compile(r"^[^\d\n]*\d.*", re.MULTILINE)
 _HEAD_LINES = 1000
 _SAMPLE_LINES = 100
 
@@ -65,6 +67,14 @@ def refuse(bad: np.ndarray, where: Where, cause: Callable[[int], str]) -> None:
         raise ValueError(f"{where(row)}: {cause(row)}")
 
 
+def is_missing_cell(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
+def is_missing(column: pd.Series) -> np.ndarray:
+    return (column.isna() | column.astype(str).str.strip().str.lower().isin(_MISSING)).to_numpy()
+
+
 def to_numbers(column: pd.Series, where: Where, decimal: str = ".") -> np.ndarray:
     """A column as float64, with NaN where a value is missing."""
     if column.dtype.kind in "fiu":
@@ -74,7 +84,7 @@ def to_numbers(column: pd.Series, where: Where, decimal: str = ".") -> np.ndarra
         # With decimal commas a point may group thousands, so swapping the two makes it an error.
         plain = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
         values = pd.to_numeric(plain, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        bad = np.isnan(values) & ~text.str.lower().isin(_MISSING).to_numpy()
+        bad = np.isnan(values) & ~is_missing(text)
         refuse(
             bad, where, lambda k: f"{text.iloc[k][:40]!r} is not a number with {decimal!r} as decimal mark."
         )
@@ -84,7 +94,14 @@ def to_numbers(column: pd.Series, where: Where, decimal: str = ".") -> np.ndarra
 
 @dataclass(frozen=True)
 class Table:
-    """A table's text. `separator` is " " for any run of blanks. `first_row` is the first of usual width."""
+    """A table's text.
+
+    Attributes:
+        separator: " " for any run of blanks.
+        first_row: The first row of the usual width.
+        tail: The lines below the rows, such as another table.
+        is_ragged: Whether rows may leave out the empty cells at their end.
+    """
 
     path: Path
     preamble: list[str]
@@ -92,6 +109,8 @@ class Table:
     separator: str
     decimal: str
     first_row: list[str]
+    tail: Sequence[str] = ()
+    is_ragged: bool = False
 
     @classmethod
     def parse(cls, path: Path, text: str) -> Table:
@@ -115,16 +134,23 @@ class Table:
             if mostly_values + bool(NUMBER.fullmatch(cells[0])) + (len(cells) == len(rows[typical])) < 2:
                 break
             start = k
-        numbers = "".join(c for k in rows if k >= start for c in rows[k] if NUMBER.fullmatch(c))
-        decimal = "," if numbers.count(",") > numbers.count(".") else "."
-        body = text[sum(map(len, head[:start])) + start :]
+        return cls.below(path, text, start, separator)
+
+    @classmethod
+    def below(cls, path: Path, text: str, start: int, separator: str) -> Table:
+        """The table whose rows begin after `start` lines."""
+        *preamble, body = text.split("\n", start)
         if any(mark in body for mark in "#%/"):
             body = _COMMENT.sub("", body)
+        lines = (line[0] for line in islice(_LINE_WITH_DIGITS.finditer(body), _HEAD_LINES))
+        rows = [cells_of(line, separator) for line in lines]
+        if not rows or len(preamble) < start:
+            raise ValueError(f"{path}: there are no rows of numbers.")
+        numbers = "".join(cell for row in rows for cell in row if NUMBER.fullmatch(cell))
+        decimal = "," if numbers.count(",") > numbers.count(".") else "."
         # Most rows decide the width, so that a damaged first row is the one that gets the blame.
-        full = [row for k, row in rows.items() if k >= start]
-        widths = [len(row) for row in full]
-        usual = widths.index(max(dict.fromkeys(widths), key=widths.count))
-        return cls(path, head[:start], body, separator, decimal, full[usual])
+        usual = mode(map(len, rows))
+        return cls(path, preamble, body, separator, decimal, next(row for row in rows if len(row) == usual))
 
     @property
     def width(self) -> int:
@@ -149,8 +175,10 @@ class Table:
             frame = self._cells(max(room, self._check_widths(width)), numeric)
         short = frame[width - 1].isna()
         if short.any():
-            blank = frame[short].map(lambda cell: pd.isna(cell) or not str(cell).strip()).all(axis=1)
-            frame = frame.drop(blank.index[blank])
+            blank = frame[short]
+            for k in range(room):
+                blank = blank[blank[k].isna() | (blank[k].astype(str).str.strip() == "")]
+            frame = frame.drop(blank.index)
         if frame[width - 1].isna().any() or frame.iloc[:, width:].notna().any(axis=None):
             self._check_widths(width)
         return frame.iloc[:, :width], lambda k: self.where(frame.index[k])
@@ -181,7 +209,8 @@ class Table:
         most = row = 0
         try:
             for cells in split(io.StringIO(self.body), self.separator):
-                if any(map(str.strip, cells)) and (len(cells) < width or any(map(str.strip, cells[width:]))):
+                is_short = len(cells) < width and not self.is_ragged
+                if any(map(str.strip, cells)) and (is_short or any(map(str.strip, cells[width:]))):
                     raise ValueError(f"{self.where(row)}: {len(cells)} columns, where {width} are expected.")
                 most, row = max(most, len(cells)), row + 1
             unclosed = self.separator != " " and self.body.count('"') % 2

@@ -1,4 +1,4 @@
-"""Trajectories from rows and columns: TUM, KITTI, EuRoC and CSV files, and DataFrames."""
+"""Trajectories from rows and columns: text tables and DataFrames."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .continuity import check_stamps, separates_bodies
+from .encoding import without_placeholders
 from .hints import Hints
-from .layout import Header, Layout, find_header, table_layout, time_columns
-from .stamps import LATEST_SECOND, Stamps, parse_stamps
-from .table import Table, Where, read_text, refuse, to_numbers
+from .layout import Layout
+from .names import is_label
+from .schema import STANDARD, Schema, choose_body, table_schema
+from .stamps import MOST_POSES, Stamps
+from .table import Table, Where, refuse, to_numbers
+from .timing import Timing, find_timing
 from .trajectory import Source, Trajectory
+from .vendors import recognise
 
 # A full turn, as printed with two decimals.
 _MOST_RADIANS = math.tau + 0.01
@@ -23,65 +29,116 @@ _MOST_RADIANS = math.tau + 0.01
 
 @dataclass(frozen=True, eq=False)
 class TableSource(Source):
-    """`cells` holds the columns as read, and `values` the pose's numbers in the order of the encoding."""
+    """`cells` holds the columns as read.
+
+    Attributes:
+        layouts: Each body's columns. Where rows take turns between bodies, there is one for all.
+        values: For each layout, the pose's numbers in the order of its encoding.
+        owners: Where rows take turns between bodies, the body of each row.
+    """
 
     table: Table
-    header: Header
-    layout: Layout
+    schema: Schema
+    layouts: list[Layout]
+    timing: Timing
     cells: pd.DataFrame
-    values: np.ndarray
+    values: list[np.ndarray]
+    owners: np.ndarray | None
+
+    @property
+    def pose_columns(self) -> list[int]:
+        return [k for layout in self.layouts for k in layout.pose]
 
     @property
     def other_columns(self) -> list[int]:
-        return [k for k in self.cells if k not in (*self.layout.pose, *self.layout.time.values())]
+        used = {*self.pose_columns, *self.timing.columns, *self.layouts[0].time.stamp_columns}
+        return [k for k in self.cells if k not in used]
 
     def text(self, column: int) -> np.ndarray:
-        return self.cells[column].fillna("").to_numpy(object)
+        cells = self.cells[column]
+        return np.where(cells.isna(), "", cells if cells.dtype == object else cells.astype(str)).astype(
+            object
+        )
 
     def name(self, column: int) -> str:
         """A column's name in the header, or else its role or number."""
-        if column < len(self.header.names):
-            return self.header.names[column]
-        roles = dict(zip(self.layout.pose, self.layout.roles, strict=True))
-        roles |= {k: role for role, k in self.layout.time.items()}
+        if column < len(self.schema.header.names):
+            return self.schema.header.names[column]
+        layout = self.layouts[0]
+        roles = dict(zip(layout.pose, layout.roles, strict=True))
+        roles |= {k: role for role, k in layout.time.columns.items()}
         return roles.get(column, f"column{column + 1}")
 
 
 def read_table(path: Path, text: str, hints: Hints) -> Trajectory:
-    table = Table.parse(path, text)
-    header = find_header(table)
-    layout, width, form = table_layout(table, header, hints)
-    cells, where = table.read(width, layout.pose)
-    poses, layout, values = decode_poses(cells, layout, hints, where, table.decimal)
-    stamps, files = find_stamps(cells, layout, hints, where, table.decimal, path)
-    source = TableSource(form, (path, *files), stamps, replace(table, body=""), header, layout, cells, values)
-    return Trajectory(
-        torch.tensor(stamps.seconds), poses, layout.encoding.group, stamps=stamps, source=source
+    export = None if hints.input_format else recognise(path, text)
+    table, schema = export or (table := Table.parse(path, text), table_schema(table, hints))
+    layouts = schema.layouts(hints, str(path))
+    first, *others = layouts.values()
+    numeric = [k for layout in layouts.values() for k in layout.pose]
+    cells, where = table.read(len(schema.meanings), numeric)
+    is_tum = table.separator == " " and [first.time.columns.get("t"), *first.pose] == list(range(8))
+    if schema.format == "csv" and is_tum and first.roles == STANDARD["tum"][1:] and not others:
+        schema = replace(schema, format="tum")
+    return decode_table(cells, schema, layouts, hints, where, replace(table, body=""))
+
+
+def decode_table(
+    cells: pd.DataFrame,
+    schema: Schema,
+    layouts: Mapping[str, Layout],
+    hints: Hints,
+    where: Where,
+    table: Table | None = None,
+) -> Trajectory:
+    """Several bodies become a batch, whether each has its own columns or its own rows."""
+    path, decimal, rate = (
+        (table.path, table.decimal, schema.stated_rate(table.preamble)) if table else (None, ".", None)
     )
-
-
-def read_stamps(path: str | Path, time_unit: str | None = None, date_format: str | None = None) -> Stamps:
-    """The stamps of a text file, such as a camera's: the column named as the time, or else the first."""
-    path, hints = Path(path), Hints(time_unit=time_unit, date_format=date_format)
-    table = Table.parse(path, read_text(path))
-    names = find_header(table).names
-    time, unit = time_columns(names, hints, str(path))
-    if not time and (table.width in (12, 13) or (names and table.width > 1)):
-        raise ValueError(
-            f"{path}: no column is named as the time. Call it t, or give a file of stamps alone."
+    labels = [k for k, name in enumerate(schema.meanings) if is_label(name)] if len(layouts) == 1 else []
+    if hints.body is not None and not any(layouts):
+        cells, where = _rows_of(hints.body, cells, labels, where, str(path or "The DataFrame"))
+    bodies = {body: decode_poses(cells, layout, hints, where, decimal) for body, layout in layouts.items()}
+    # Trackers export every body of a scene, even one that never came into view.
+    bodies = {body: own for body, own in bodies.items() if not own[0].isnan().all()} or bodies
+    decoded, settled, values = map(list, zip(*bodies.values(), strict=True))
+    group, names = settled[0].encoding.group, tuple(bodies) if len(bodies) > 1 else ()
+    poses = torch.stack(decoded).numpy() if names else decoded[0].numpy()
+    timing = find_timing(cells, settled[0].time, hints, where, decimal, path, rate, schema.first_frame)
+    owners = None
+    for column in labels:
+        codes, found = pd.factorize(cells.iloc[:, column].fillna("").astype(str).str.strip(' "'))
+        if separates_bodies(codes, timing.stamps.seconds, poses, group):
+            owners, names, poses = codes, tuple(found), spread_rows(poses, codes, where)
+            if timing.counts_rows and hints.input_rate:
+                ranks = pd.Series(codes).groupby(codes).cumcount().to_numpy()
+                timing = Timing(Stamps.from_seconds(ranks / hints.input_rate))
+            break
+    stamps = timing.stamps
+    check_stamps(stamps.seconds, poses, group, where)
+    source = None
+    if table is not None:
+        files = (table.path, *timing.files)
+        source = TableSource(
+            schema.format, files, stamps, table, schema, settled, timing, cells, values, owners
         )
-    cells, where = table.read(max([table.width, *(k + 1 for k in time.values())]), ())
-    return _stamps(cells, time or {"t": 0}, unit, hints, where, table.decimal)
+    return Trajectory(
+        torch.tensor(stamps.seconds),
+        torch.from_numpy(poses),
+        group,
+        names=names,
+        stamps=stamps,
+        source=source,
+    )
 
 
 def decode_poses(
     cells: pd.DataFrame, layout: Layout, hints: Hints, where: Where, decimal: str = "."
 ) -> tuple[torch.Tensor, Layout, np.ndarray]:
     """The poses, the layout with its angle unit settled, and the numbers that the poses came from."""
-    values = np.stack([to_numbers(cells.iloc[:, k], where, decimal) for k in layout.pose], 1)
-    if hints.missing is not None:
-        values[values == hints.missing] = np.nan
     encoding = layout.encoding
+    values = np.stack([to_numbers(cells.iloc[:, k], where, decimal) for k in layout.pose], 1)
+    values = without_placeholders(values, encoding, hints.missing)
     if encoding.has_angles:
         if layout.angle_unit is None:
             large = (np.abs(values[:, encoding.positions :]) > _MOST_RADIANS).any(1)
@@ -93,46 +150,23 @@ def decode_poses(
     return torch.from_numpy(encoding.decode(values, where)), replace(layout, encoding=encoding), values
 
 
-def find_stamps(
-    cells: pd.DataFrame, layout: Layout, hints: Hints, where: Where, decimal: str, path: Path | None
-) -> tuple[Stamps, tuple[Path, ...]]:
-    """The stamps from the table, a rate or a file of times, and that file."""
-    name = path or "The DataFrame"
-    if layout.time and (hints.times or hints.input_rate):
-        raise ValueError(f"{name} has a time column, so it takes neither --times nor --input-rate.")
-    if layout.time:
-        return _stamps(cells, layout.time, layout.time_unit, hints, where, decimal), ()
-    if hints.input_rate and not hints.times:
-        return Stamps.from_seconds(np.arange(len(cells)) / hints.input_rate), ()
-    beside = [times_file(path), path.with_name("times.txt")] if path else []
-    file = Path(hints.times) if hints.times else next((file for file in beside if file.is_file()), None)
-    if file is None:
+def spread_rows(poses: np.ndarray, owners: np.ndarray, where: Where) -> np.ndarray:
+    """A batch (bodies, N, width) in which each body is missing on the others' rows."""
+    count = owners.max() + 1
+    if count * len(poses) > MOST_POSES:
         raise ValueError(
-            f"{name} has no time column. Give --times FILE or --input-rate HZ, or name one: --columns t=NAME."
+            f"{where(0)}: {count:,} bodies over {len(poses):,} rows pass the limit of {MOST_POSES:,} poses. "
+            "Choose one with --body NAME."
         )
-    stamps = read_stamps(file, hints.time_unit, hints.date_format)
-    if len(stamps.seconds) != len(cells):
-        raise ValueError(f"{name} has {len(cells)} poses, but {file} has {len(stamps.seconds)} times.")
-    return stamps, (file,)
+    return np.where((owners == np.arange(count)[:, None])[..., None], poses, np.nan)
 
 
-def times_file(path: Path) -> Path:
-    """Where the times of a KITTI file are kept."""
-    return path.with_name(f"{path.stem}_times.txt")
-
-
-def _stamps(
-    cells: pd.DataFrame, time: Mapping[str, int], unit: str | None, hints: Hints, where: Where, decimal: str
-) -> Stamps:
-    column = cells.iloc[:, time["t"]]
-    if "nsec" in time:
-        whole, part = (to_numbers(cells.iloc[:, time[role]], where) for role in ("t", "nsec"))
-        refuse(
-            ~(np.abs(whole) + part / 1e9 < LATEST_SECOND) | (whole % 1 != 0),
-            where,
-            lambda k: "the time is not valid.",
-        )
-        return Stamps.from_nanoseconds(whole.astype(np.int64) * 10**9 + part.astype(np.int64))
-    if time.get("date", time["t"]) != time["t"] and ":" in str(column.iloc[0])[:3]:
-        column = cells.iloc[:, time["date"]].astype(str).str.strip() + " " + column.str.strip()
-    return parse_stamps(column, where, unit, hints.date_format, decimal)
+def _rows_of(
+    body: str, cells: pd.DataFrame, labels: list[int], where: Where, source: str
+) -> tuple[pd.DataFrame, Where]:
+    if not labels:
+        raise ValueError(f"{source} names no bodies, so it takes no --body.")
+    text = cells.iloc[:, labels].fillna("").astype(str).apply(lambda column: column.str.strip(' "'))
+    body = choose_body(list(pd.unique(text.to_numpy().ravel("F"))), body, source)
+    rows = np.flatnonzero((text == body).any(axis=1))
+    return cells.iloc[rows], lambda k: where(int(rows[k]))

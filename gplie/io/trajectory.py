@@ -4,12 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..groups import Group
 from .stamps import Stamps
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Float64 NumPy from an array or a tensor on any device."""
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values, dtype=np.float64)
+
+
+def own_rows(values: Any, owners: np.ndarray | None, axis: int) -> np.ndarray:
+    """From a batch whose times are on `axis`, each row's values for the body that owns the row."""
+    values = as_array(values)
+    return values if owners is None or values.ndim == -axis else values[owners, np.arange(len(owners))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +52,10 @@ class Trajectory:
 
     Attributes:
         times: float64 seconds (N,), in the order of the file.
-        poses: Elements (N, width) of `group`, NaN where missing. A skeleton has (joints, N, 4).
+        poses: Elements (N, width) of `group`, NaN where missing. Several bodies, or a
+            skeleton's joints, are a batch (bodies, N, width).
         covariance: Body-frame covariances (N, dim, dim), if the file has them.
-        names: The names of a skeleton's joints.
+        names: The names of a batch's bodies or joints.
         translations: The positions (joints that move, N, 3) of a skeleton's joints that have them.
     """
 

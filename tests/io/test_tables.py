@@ -22,15 +22,6 @@ HEAD, ROWS = CLEAN.split("\n", 1)
 TURN = Rotation.from_euler("ZYX", [100, -20, 30], degrees=True)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(text, **hints):
-        (tmp_path / "poses.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_trajectory(tmp_path / "poses.txt", **hints)
-
-    return read
-
-
 def close(actual, expected, tolerance=1e-12):
     np.testing.assert_allclose(np.asarray(actual), expected, rtol=0, atol=tolerance)
 
@@ -301,7 +292,7 @@ def test_a_cameras_stamps(tmp_path, text):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["tum", "csv", "euroc", "kitti", "dates", "bvh"])
 def test_damaged_files_give_poses_or_an_error_that_names_the_file(read, tmp_path, name):
-    from .test_io_bvh import SKELETON
+    from .test_bvh import SKELETON
 
     text = {
         "tum": "# poses\n" + ROWS.replace(",", " ") * 3,

@@ -59,6 +59,11 @@ def test_the_file_comes_back_with_its_own_angles(track, tmp_path):
     np.testing.assert_allclose(np.loadtxt(frames.splitlines()), FRAMES, atol=1e-5)
 
 
+def test_a_joint_without_channels_keeps_its_name_to_itself(read):
+    text = SKELETON.replace("  JOINT left arm", "  JOINT collar\n  {\n  OFFSET 0 1 0\n  JOINT left arm")
+    assert read(text.replace("MOTION", "}\nMOTION")).names == ("hip", "left arm", "elbow")
+
+
 def test_new_frames_must_be_even(track, tmp_path):
     def at(*times):
         moved = replace(track.translations, poses=track.translations.poses[:, [0, 0, 1]])

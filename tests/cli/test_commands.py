@@ -18,9 +18,9 @@ import gplie
 from gplie.cli import app, demo, options, shell
 from gplie.inference import ConvergenceError
 
-from .paths import lie_gp, travelling
-from .test_io_bags import bag  # noqa: F401
-from .test_io_bvh import HIERARCHY
+from ..io.test_bags import bag  # noqa: F401
+from ..io.test_bvh import HIERARCHY
+from ..paths import lie_gp, travelling
 
 START, NOISE = 1.7e9, 0.02
 TIMES = np.arange(200) / 20

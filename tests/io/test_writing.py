@@ -1,6 +1,7 @@
 """Writing files, and exchanging poses with evo, SciPy and pandas."""
 
 import csv
+import signal
 from dataclasses import replace
 
 import numpy as np
@@ -143,9 +144,23 @@ def test_a_failed_write_leaves_the_old_file(track, tmp_path, monkeypatch):
 
     (tmp_path / "out.txt").write_text("old")
     monkeypatch.setattr(Sheet, "chunks", fail)
-    with pytest.raises(OSError):
+    with pytest.raises(OSError, match="The disk is full.*out.txt"):
         write_trajectory(tmp_path / "out.txt", track)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out.txt", "old")]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_request_to_end_leaves_no_draft(track, tmp_path, monkeypatch, ending):
+    def interrupt(_):
+        yield "half"
+        assert callable(signal.getsignal(ending))
+        signal.raise_signal(ending)
+
+    monkeypatch.setattr(Sheet, "chunks", interrupt)
+    before = signal.signal(ending, signal.SIG_DFL)
+    with pytest.raises(SystemExit, match=str(128 + ending)):
+        write_trajectory(tmp_path / "out.txt", track, "kitti")
+    assert signal.signal(ending, before) == signal.SIG_DFL and not list(tmp_path.iterdir())
 
 
 def test_a_private_file_stays_private(track, tmp_path):
@@ -185,6 +200,14 @@ def test_scipy_objects_and_matrices():
         io.to_poses(np.stack([np.eye(3), -np.eye(3)])[:, None])
     with pytest.raises(ValueError, match="not of SE3"):
         io.to_poses(transforms.rotation, SE3)
+
+
+@pytest.mark.parametrize("group", [gplie.SO3(), SE3], ids=repr)
+def test_a_batch_goes_to_scipy_of_any_version(group):
+    poses = group.exp(torch.randn(2, 3, 5, group.dim))
+    np.testing.assert_allclose(
+        io.to_scipy(poses, group)[1][2].as_matrix(), group.to_matrix(poses[1, 2]), atol=1e-12
+    )
 
 
 def test_dataframes():
