@@ -43,17 +43,21 @@ class CoupledSteps(NamedTuple):
         return axes * math.isqrt(entries)
 
     def dense(self) -> tuple[Any, Any, Any]:
-        carry, mix = self.carry.detach(), self.mix.detach()
         noise = self.noise + pad(self.initial, (0, 0, 0, 0, 0, self.noise.shape[-3] - 1))
-        order, nothing = _order(self.transition), zeros(mix, *mix.shape[-2:])
-        rest = [
-            [nothing, *(_diagonal(self.transition, i, j) for j in range(1, order))] for i in range(1, order)
-        ]
-        transition = block([[_lead_rows(carry, mix, self.transition)], *([block([row])] for row in rest)])
-        return transition, pad_rows(mix @ self.offset, self.size), _noise(mix, noise, self.restart.detach())
+        carry, mix, restart = self.carry.detach(), self.mix.detach(), self.restart.detach()
+        transition, noise = coupled_step(carry, mix, restart, self.transition, noise)
+        return transition, pad_rows(mix @ self.offset, self.size), noise
 
     def reader(self, length: Any, gradients: Any) -> Reader:
         return _CoupledReader(self, gradients)
+
+
+def coupled_step(carry: Any, mix: Any, restart: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
+    """F and Q written out, from the fields of `CoupledSteps` as tensors or traced matrices."""
+    order, nothing = _order(transition), zeros(mix, *mix.shape[-2:])
+    rest = [[nothing, *(_diagonal(transition, i, j) for j in range(1, order))] for i in range(1, order)]
+    dense = block([[_lead_rows(carry, mix, transition)], *([block([row])] for row in rest)])
+    return dense, _noise(mix, noise, restart)
 
 
 def _order(matrices: Any) -> int:

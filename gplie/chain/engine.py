@@ -75,6 +75,10 @@ class Chain:
         """The smoothed covariances (..., N, n, n) alone, in a third of the memory."""
         return self._backward_pass("marginals")[0]
 
+    def filtered(self) -> Start:
+        """The states (..., N, n, 1 or n), given the observations up to each."""
+        return Start(*self._backward_pass("filtered"))
+
     def marginals_at(self, members: Tensor, knots: Tensor) -> Tensor:
         """Those (Q, n, n) at flat indices of the batch and of the steps, with no graph."""
         return self._marginals[members, knots]
@@ -123,7 +127,7 @@ class Chain:
         """The same results by operations that autograd follows."""
         steps, sites = _split(type(self._steps), fields)
         totals, history = scan.run_filter(steps, sites, self._start, name != "terms")
-        return _as_tuple(totals if name == "terms" else getattr(scan, name)(steps, sites, history))
+        return _as_tuple(totals if name == "terms" else _pass(scan, name)(steps, sites, history))
 
     def _pull_terms(self, _: Any, to_totals: Any, wanted: list[bool]) -> list[Tensor | None]:
         """One backward pass gives every gradient, with no tape."""
@@ -135,7 +139,7 @@ class Chain:
     def _run(self, name: str) -> tuple[Tensor, ...]:
         if name == "means" and self._has_wide_states and self._schedule is sweep:
             name = "means_by_gains"
-        return _as_tuple(getattr(self._schedule, name)(self._steps, self._sites, self._kept_history()))
+        return _as_tuple(_pass(self._schedule, name)(self._steps, self._sites, self._kept_history()))
 
     @torch.no_grad()
     def _filter(self, keep: bool) -> Tensor:
@@ -165,6 +169,10 @@ def sample_deviations(smoothed: Smoothed, count: int, following: Tensor | None =
     if following is not None:
         shocks[..., -1, :, :] += smoothed.gain[..., -1, :, :] @ following
     return recur(smoothed.gain, shocks, reverse=True)
+
+
+def _pass(schedule: Any, name: str) -> Any:
+    return (lambda steps, sites, history: history[:2]) if name == "filtered" else getattr(schedule, name)
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:

@@ -24,7 +24,7 @@ def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> t
     shapes = [(n, 1), (n, n), (rows, n), (rows, rows), (rows, 1)]
     history = Filtered(*(allocate(batch, length, *shape) for shape in shapes)) if keep else None
     totals = allocate(batch, 1, 1, 3)
-    launch(_filter, batch, length, steps, sites, start, totals, history)
+    launch(filter_steps, batch, length, steps, sites, start, totals, history)
     return totals.view(batch, 3), history
 
 
@@ -37,7 +37,7 @@ def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
 
 def means_by_gains(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
     result = allocate(*history.mean.shape)
-    launch(_means_by_gains, *result.shape[:2], steps, history.mean, history.covariance, result)
+    launch(smooth_means, *result.shape[:2], steps, history.mean, history.covariance, result)
     return result
 
 
@@ -46,7 +46,7 @@ def covariances(steps: Steps, sites: Sites, history: Filtered, keeps_links: bool
     batch, length, n, _ = history.covariance.shape
     links = length if keeps_links else 1
     result = Smoothed(*(allocate(batch, kept, n, n) for kept in (length, links, links)))
-    launch(_covariances, batch, length, steps, history.covariance, result)
+    launch(smooth_covariances, batch, length, steps, history.covariance, result)
     return result
 
 
@@ -138,7 +138,7 @@ class _LogProduct:
         return self._logged.get() + self._product.get().log()
 
 
-def _filter(
+def filter_steps(
     length: Scalar, steps: Steps, sites: Sites, start: Start | None, totals: Any, history: Filtered | None
 ) -> None:
     reader = steps.reader(length, None)
@@ -175,7 +175,7 @@ def _means(length: Scalar, steps: Steps, sites: Sites, history: Filtered, result
         gradient[...] = reader.at(k)[0].mT @ gradient
 
 
-def _means_by_gains(length: Scalar, steps: Steps, mean: Any, covariance: Any, result: Any) -> None:
+def smooth_means(length: Scalar, steps: Steps, mean: Any, covariance: Any, result: Any) -> None:
     reader = steps.reader(length, None)
     result[length - 1] = mean[length - 1]
     for k in loop(0, length - 1, reverse=True):
@@ -185,7 +185,7 @@ def _means_by_gains(length: Scalar, steps: Steps, mean: Any, covariance: Any, re
         )
 
 
-def _covariances(length: Scalar, steps: Steps, filtered: Any, result: Smoothed) -> None:
+def smooth_covariances(length: Scalar, steps: Steps, filtered: Any, result: Smoothed) -> None:
     reader = steps.reader(length, None)
     last = length - 1
     result.covariance[last] = result.residual[last] = symmetric(filtered[last])

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Container, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from copy import copy
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -49,6 +50,12 @@ class Buffer:
     def __setitem__(self, k: Any, value: Any) -> None:
         self[k][...] = value
 
+    def shifted(self, steps: Any) -> Buffer:
+        """The same memory, with step 0 where this one has `steps`."""
+        result = copy(self)
+        result._address = self._at(steps)
+        return result
+
     def assume_contiguous(self) -> None:
         self._stride = math.prod(self.shape)
 
@@ -78,49 +85,71 @@ def can_compile(*tensors: Tensor, dtypes: Container[torch.dtype] = (torch.float6
     return all(settings.sweeps(t.device) and t.dtype in dtypes for t in tensors) and has_memory(*tensors)
 
 
-def launch(
-    program: Callable[..., None], batch: int, count: int, *arguments: Any, stepwise: bool = False
-) -> None:
-    """Runs `program(count, *arguments)` for each member of the batch.
+class Program:
+    """`function(count, *arguments)` for each member of the batch, tied to its tensors so that a call costs little.
 
     Arguments may nest in tuples. Each tensor has shape (batch or 1, count or 1, rows, columns) and
-    reaches the program as a `Buffer`. Anything else is a constant of the compiled code, and is hashable.
-    Tensors that the program writes to have contiguous matrices and the full batch axis.
+    reaches the function as a `Buffer`. Anything else is a constant of the compiled code, and is hashable.
+    Tensors that it writes to, or that change between calls, have contiguous matrices. The former have the
+    full batch axis.
 
-    Threads share out the batch or, if the program is `stepwise` and treats each step alone, the steps.
+    Threads share out the batch or, if the function is `stepwise` and treats each step alone, the steps.
     """
-    tensors: list[Tensor] = []
-    key = (program, _describe(arguments, tensors))
-    require_reverse_mode("compiled code", *tensors)
-    if key not in _programs:
-        with _compiling:
-            if key not in _programs:
-                _programs[key] = machine_code(key, lambda: _trace(program, arguments, len(tensors)))
-    table = [0, batch, count]
-    for tensor in tensors:
-        (members, steps, _, _), strides = tensor.shape, tensor.stride()
-        if members not in (1, batch) or steps not in (1, count):
-            raise ValueError(f"Expected {batch} series of {count} steps, got shape {tuple(tensor.shape)}.")
-        table += (tensor.data_ptr(), tensor.itemsize * strides[0] * (members > 1), strides[1] * (steps > 1))
-    run, extent = _programs[key], count if stepwise else batch
-    threads = max(min(torch.get_num_threads(), extent, batch * count // _STEPS_WORTH_A_THREAD), 1)
-    if threads == 1:
-        run(np.array(table))
-        return
-    shares = np.array([table] * threads)
-    for share, (first, last) in zip(
-        shares, pairwise(extent * i // threads for i in range(threads + 1)), strict=True
-    ):
-        if stepwise:
-            share[2] = last - first
-            share[3::3] += first * share[5::3] * [tensor.itemsize for tensor in tensors]
-        else:
-            share[:2] = first, last
-    others = [_pool(os.getpid()).submit(run, share) for share in shares[1:]]
-    try:
-        run(shares[0])
-    finally:
-        _finish(others)
+
+    def __init__(
+        self, function: Callable[..., None], batch: int, count: int, *arguments: Any, stepwise: bool = False
+    ) -> None:
+        self._tensors: list[Tensor] = []
+        key = (function, _describe(arguments, self._tensors))
+        require_reverse_mode("compiled code", *self._tensors)
+        if (run := _programs.get(key)) is None:
+            with _compiling:
+                if key not in _programs:
+                    _programs[key] = machine_code(
+                        key, lambda: _trace(function, arguments, len(self._tensors))
+                    )
+            run = _programs[key]
+        table = [0, batch, count]
+        for tensor in self._tensors:
+            (members, steps, _, _), strides = tensor.shape, tensor.stride()
+            if members not in (1, batch) or steps not in (1, count):
+                raise ValueError(
+                    f"Expected {batch} series of {count} steps, got shape {tuple(tensor.shape)}."
+                )
+            table += (
+                tensor.data_ptr(),
+                tensor.itemsize * strides[0] * (members > 1),
+                strides[1] * (steps > 1),
+            )
+        self._run, self._shares = run, [np.array(table)]
+        extent = count if stepwise else batch
+        threads = min(torch.get_num_threads(), extent, batch * count // _STEPS_WORTH_A_THREAD)
+        if threads > 1:
+            self._shares = [np.array(table) for _ in range(threads)]
+            ends = pairwise(extent * i // threads for i in range(threads + 1))
+            for share, (first, last) in zip(self._shares, ends, strict=True):
+                if stepwise:
+                    share[2] = last - first
+                    share[3::3] += first * share[5::3] * [tensor.itemsize for tensor in self._tensors]
+                else:
+                    share[:2] = first, last
+
+    def __call__(self) -> None:
+        if len(self._shares) == 1:
+            self._run(self._shares[0])
+            return
+        others = [_pool(os.getpid()).submit(self._run, share) for share in self._shares[1:]]
+        try:
+            self._run(self._shares[0])
+        finally:
+            _finish(others)
+
+
+def launch(
+    function: Callable[..., None], batch: int, count: int, *arguments: Any, stepwise: bool = False
+) -> None:
+    """Runs a `Program` once."""
+    Program(function, batch, count, *arguments, stepwise=stepwise)()
 
 
 @cache
@@ -149,7 +178,7 @@ def _describe(argument: Any, tensors: list[Tensor]) -> Hashable:
         tensors.append(argument if packed else argument.contiguous())
         return rows, columns, argument.itemsize
     if isinstance(argument, tuple):
-        return type(argument), *(_describe(part, tensors) for part in argument)
+        return type(argument), *[_describe(part, tensors) for part in argument]
     return argument
 
 

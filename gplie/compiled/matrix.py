@@ -62,6 +62,14 @@ class Matrix:
         result.diagonal()[...] = 1.0
         return result
 
+    @classmethod
+    def of(cls, entries: list[Any], rows: int) -> Matrix:
+        """From a formula's result, row after row."""
+        result = cls.empty(rows, len(entries) // rows)
+        for place, entry in enumerate(entries):
+            result.put(*divmod(place, result.shape[1]), entry)
+        return result
+
     @property
     def mT(self) -> Matrix:
         return Matrix(self.address, self.shape[::-1], self.strides[::-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -9,6 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+
+from .rebinding import refuse_rebinding
 
 REAL = ir.DoubleType()
 INTEGER = ir.IntType(64)
@@ -106,6 +109,9 @@ class Scalar:
     def __and__(self, other: Scalar) -> Scalar:
         return Scalar(builder().and_(self.value, other.value))
 
+    def __or__(self, other: Scalar) -> Scalar:
+        return Scalar(builder().or_(self.value, other.value))
+
     def __invert__(self) -> Scalar:
         return Scalar(builder().not_(self.value))
 
@@ -176,7 +182,7 @@ def loop(
 ) -> Iterator[Any]:
     """`for i in loop(start, stop):` is the traced `range`.
 
-    The body is recorded once, so rebinding a Python name in it does not reach the next turn: write into
+    The body is recorded once, so rebinding a name that it has read is an error: write into
     a `Variable` or a `Matrix`. With `unroll`, the bounds are Python integers and so is `i`. With `vectorise`, LLVM may
     run several turns at once.
     """
@@ -186,7 +192,8 @@ def loop(
         return
     with cgutils.for_range(builder(), lower(stop, INTEGER), start=lower(start, INTEGER)) as counter:
         index = Scalar(counter.index)
-        yield start + stop - 1 - index if reverse else index
+        with refuse_rebinding(sys._getframe(1)):
+            yield start + stop - 1 - index if reverse else index
         latch = builder().block
     if not vectorise:
         latch.terminator.set_metadata("llvm.loop", _leave_as_written(builder().module))
@@ -209,6 +216,7 @@ def loop_while(condition: Callable[[], Scalar]) -> Iterator[None]:
     builder().position_at_end(test)
     builder().cbranch(condition().value, body, after)
     builder().position_at_end(body)
-    yield
+    with refuse_rebinding(sys._getframe(1)):
+        yield
     builder().branch(test)
     builder().position_at_end(after)
