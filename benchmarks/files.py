@@ -1,12 +1,14 @@
-"""Reading a TUM file against evo, and reading and writing against smoothing.
+"""Reading a TUM file against evo, writing it, and the whole of `gplie smooth`.
 
 python benchmarks/files.py --rows 1000000
 """
 
 import argparse
+import resource
+import subprocess
+import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +18,13 @@ from scipy.spatial.transform import Rotation
 
 import gplie
 
+NOISE = 0.01
+
 
 def write_recording(path, rows):
     """A body that sways, seen at 200 Hz with noise, printed with six decimals as loggers do."""
     rng, times = np.random.default_rng(0), np.arange(rows) / 200
-    motion = np.sin(times[:, None] * rng.uniform(0.3, 2, 6)) + rng.normal(0, 0.01, (rows, 6))
+    motion = np.sin(times[:, None] * rng.uniform(0.3, 2, 6)) + rng.normal(0, NOISE, (rows, 6))
     table = np.c_[1.7e9 + times, motion[:, :3], Rotation.from_rotvec(motion[:, 3:]).as_quat()]
     np.savetxt(path, table, "%.6f", header="timestamp tx ty tz qx qy qz qw")
 
@@ -35,15 +39,19 @@ def best_of(repeats, work):
     return min(seconds), result
 
 
-def smooth(track):
-    """What `gplie smooth` does between reading and writing."""
-    return gplie.fit(track.times, track.poses, track.group, progress=False).predict(track.times).mean
+def smooth(source, target):
+    subprocess.run(
+        [sys.executable, "-m", "gplie", "smooth", source, "-o", target], check=True, stdout=subprocess.DEVNULL
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=3, help="of reading and writing; smoothing runs once")
+    parser.add_argument(
+        "--smooth", action=argparse.BooleanOptionalAction, default=True, help="run the command"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "in.txt"), Path(folder, "out.txt")
@@ -53,18 +61,26 @@ def main():
         assert torch.equal(track.times, torch.from_numpy(theirs.timestamps))
         np.testing.assert_allclose(track.poses[:, :3], theirs.positions_xyz, rtol=1e-14)
         del theirs
-        # A short run first, so that compiling is not timed.
-        smooth(replace(track, times=track.times[:2000], poses=track.poses[:2000]))
-        smoothing, mean = best_of(1, lambda: smooth(track))
-        writing, _ = best_of(
-            options.repeats, lambda: gplie.io.write_trajectory(target, replace(track, poses=mean))
-        )
+        writing, _ = best_of(options.repeats, lambda: gplie.io.write_trajectory(target, track))
+        steps = {"read, evo": evo, "read, gplie": reading, "write, gplie": writing}
+        if options.smooth:
+            # A short run first, so that compiling is not timed.
+            write_recording(short := Path(folder, "short.txt"), 2000)
+            smooth(short, target)
+            steps["`gplie smooth`"], _ = best_of(1, lambda: smooth(source, target))
+            moved = (gplie.io.read_trajectory(target).poses - track.poses)[:, :3].std()
     print(f"{options.rows:,} rows of TUM\n\n| step | seconds |\n|---|---|")
-    steps = {"read, evo": evo, "read, gplie": reading, "write, gplie": writing, "fit and smooth": smoothing}
     for name, seconds in steps.items():
         print(f"| {name} | {seconds:.3g} |")
     print(f"\nReading is {evo / reading:.1f}x as fast as evo.")
-    print(f"Reading and writing take {(reading + writing) / smoothing:.0%} of the time of smoothing.")
+    if options.smooth:
+        # Linux counts in kilobytes, and macOS in bytes.
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (
+            1e9 if sys.platform == "darwin" else 1e6
+        )
+        print(
+            f"The command's peak memory is {peak:.2g} GB. It moved positions by {moved:.2g}, of a noise of {NOISE}."
+        )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def run(inputs: Inputs, output: Path | None, plot: Path | None, device: str, **o
         check_new(output, inputs.files, "table")
     if plot is not None:
         check_picture(plot, [*inputs.files, *filter(None, [output])])
-    # Of a skeleton, only the first joint's rotation is compared.
+    # Of a batch, only the first body or joint is compared.
     poses, title = track.poses.reshape(-1, *track.poses.shape[-2:])[0], title_of(track)
     try:
         table = compare(

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ..io import Trajectory, read_trajectory
+from ..io.tabular import FEWEST_POSES
 from .options import Reading
 
 
@@ -30,6 +31,11 @@ def read_inputs(
     for path, track in zip(paths, tracks, strict=True):
         if track.poses.isnan().all():
             raise ValueError(f"{path}: every pose is missing.")
+        for name, poses in zip(track.names, track.poses, strict=False):
+            if len(track.times) >= FEWEST_POSES > poses[:, 0].isfinite().sum():
+                raise ValueError(
+                    f"{path}: {name} has too few poses to fit. Choose another body with --body NAME."
+                )
         if known_noise and track.covariance is None:
             raise ValueError(f"{path} has no covariances for --known-noise.")
     tracks = [track if known_noise else replace(track, covariance=None) for track in tracks]
@@ -42,7 +48,7 @@ def path_of(track: Trajectory) -> Path:
 
 
 def title_of(track: Trajectory) -> str:
-    """The file's name, and a skeleton's first joint, which is the one that is drawn or compared."""
+    """The file's name, and a batch's first body or joint, which is the one that is drawn or compared."""
     return ", ".join([path_of(track).name, *track.names[:1]])
 
 

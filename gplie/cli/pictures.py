@@ -40,7 +40,7 @@ def draw_fits(batches: Sequence[Batch], tracks: Sequence[Trajectory], paths: Seq
     from ..plotting import plot_batch
 
     for batch in batches:
-        # Of a skeleton, only the first joint's rotation is drawn.
+        # Of a file's batch, only the first body, or the first joint's rotation, is drawn.
         if batch.group == tracks[batch.members[0]].group:
             figures = plot_batch(batch.model, batch.times, batch.poses, batch.group)
             for k, axes in zip(batch.members, figures, strict=False):

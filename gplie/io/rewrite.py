@@ -56,29 +56,28 @@ def rewrite(track: Trajectory, source: TableSource, extra: Mapping[str, np.ndarr
     elif source.format == "kitti":
         # The last row of a 4×4 matrix.
         columns |= {k: source.text(k)[:1].repeat(len(track.times)) for k in source.other_columns}
-    lines = [without_formulas(line, table.separator) for line in lines]
-    kept, header = sorted(columns), schema.header
-    if schema.is_vendors and extra:
-        names = cells_of(lines[header.lines[0]], table.separator)[:width]
-        names = extend_names(names + [""] * (width - len(names)), extra)
-        lines[header.lines[0]] = text_line(names, table.separator)
-    elif extra or (kept != list(range(width)) and (header.lines or source.format == "csv")):
-        time = source.layouts[0].time.columns
-        is_new = {-1, *[time["t"]] * ("t" in time and not is_same and time["t"] == source.timing.counter)}
-        names = [seconds_name("t", stamps) if k in is_new else source.name(k) for k in kept]
-        at = header.lines or range(len(lines), len(lines))
-        commented = is_comment(lines[at.start]) if header.lines else source.format != "csv"
-        mark = ("# " if table.separator == " " else "#") * commented
-        names = extend_names(names, extra)
-        if table.separator == " ":
-            names = [name.replace(" [", "[").replace(" (", "(") or "_" for name in names]
-        lines[at.start : at.stop] = [mark + text_line(names, table.separator)]
-    head, tail = (
-        "".join(line + "\n" for line in own)
-        for own in (lines, [without_formulas(line, table.separator) for line in table.tail])
-    )
+    lines, tail = ([without_formulas(line, table.separator) for line in own] for own in (lines, table.tail))
+    kept = sorted(columns)
+    if extra or (kept != list(range(width)) and (schema.header.lines or source.format == "csv")):
+        at = schema.header.lines or range(len(lines), len(lines))
+        lines[at.start : at.stop] = [_names_line(source, kept, extra, stamps)]
     cells = [*(columns[k] for k in kept), *extra.values()]
-    return Sheet(head, cells, table.separator, table.decimal, schema.separators, tail)
+    head, foot = ("".join(line + "\n" for line in own) for own in (lines, tail))
+    return Sheet(head, cells, table.separator, table.decimal, schema.separators, foot)
+
+
+def _names_line(source: TableSource, kept: list[int], extra: Iterable[str], stamps: Stamps) -> str:
+    """The header of the columns that are kept, and of the new ones."""
+    table, at = source.table, source.schema.header.lines
+    if source.schema.is_vendors:
+        # The rows of groups above stay as they are.
+        names = cells_of(table.preamble[at.start], table.separator)[: len(kept)]
+        return text_line(extend_names(names + [""] * (len(kept) - len(names)), extra), table.separator)
+    names = extend_names([source.name(k) if k >= 0 else seconds_name("t", stamps) for k in kept], extra)
+    if table.separator == " ":
+        names = [name.replace(" [", "[").replace(" (", "(") or "_" for name in names]
+    commented = is_comment(table.preamble[at.start]) if at else source.format != "csv"
+    return ("# " if table.separator == " " else "#") * commented + text_line(names, table.separator)
 
 
 def by_body(columns: Mapping[str, np.ndarray], bodies: Sequence[str]) -> dict[str, np.ndarray]:

@@ -113,7 +113,10 @@ def table_schema(table: Table, hints: Hints) -> Schema:
     schema = named_schema(header)
     named = find_roles(schema.meanings).keys() - set(TIME_ROLES)
     commented = not header.lines or is_comment(table.preamble[header.lines[0]])
-    if hints.input_format or (commented and not hints.columns and not named):
+    given = given_roles(
+        [*header.names, *[""] * (len(table.first_row) - len(header.names))], hints, str(table.path)
+    )
+    if hints.input_format or (commented and not named and given.keys() <= set(TIME_ROLES)):
         return _standard(hints.input_format or _format_by_shape(table, hints), table, header)
     if header.names and table.width > len(header.names) and not hints.columns:
         raise ValueError(

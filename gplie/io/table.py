@@ -19,9 +19,10 @@ import pandas as pd
 Where = Callable[[int], str]
 
 NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([\s'.,]\d{3})+([.,]\d*)?")
 _STAMP = re.compile(r"\d:\d\d|\d[-/.]\w+[-/.]\d|(\d [A-Za-z]{3,9}|[A-Za-z]{3} \d\d?),? \d{4}\b")
 _MISSING = ("", "nan", "-nan", "na", "n/a", "#n/a", "null", "none")
-_COMMENT = re.compile(r"""^[ \t]*"?(#(?!N/A|[A-Z/0]+[!?])|%|//).*""", re.MULTILINE)
+_COMMENT = re.compile(r"""^[ \t]*"?(#(?!N/A|[A-Z/0]+[!?])|%|//|```).*""", re.MULTILINE)
 _LINE_WITH_DIGITS = re.compile(r"^[^\d\n]*\d.*", re.MULTILINE)
 _HEAD_LINES = 1000
 _SAMPLE_LINES = 100
@@ -42,7 +43,8 @@ def read_text(path: Path) -> str:
 
 def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     if separator == " ":
-        return map(str.split, lines)
+        # As in pandas, a no-break space separates nothing.
+        return map(re.compile(r"\S+", re.ASCII).findall, lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
@@ -53,7 +55,7 @@ def cells_of(line: str, separator: str) -> list[str]:
 
 
 def is_value(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell) or _STAMP.search(cell))
+    return bool(NUMBER.fullmatch(cell) or _GROUPED.fullmatch(cell) or _STAMP.search(cell))
 
 
 def is_comment(line: str) -> bool:
@@ -75,12 +77,22 @@ def is_missing(column: pd.Series) -> np.ndarray:
     return (column.isna() | column.astype(str).str.strip().str.lower().isin(_MISSING)).to_numpy()
 
 
+def without_grouping(text: pd.Series, decimal: str, is_whole: bool = False) -> pd.Series:
+    """Numbers without separators between their thousands, unless each of those could be a decimal mark."""
+    mark, point = r"[\s'.]" if decimal == "," else r"[\s',]", re.escape(decimal)
+    is_grouped = text.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+({point}\d*)?")
+    if not is_whole and text[is_grouped].str.fullmatch(r"[-+]?\d+[.,]\d+").all():
+        return text
+    return text.mask(is_grouped, text.str.replace(mark, "", regex=True))
+
+
 def to_numbers(column: pd.Series, where: Where, decimal: str = ".") -> np.ndarray:
     """A column as float64, with NaN where a value is missing."""
     if column.dtype.kind in "fiu":
         values = column.to_numpy(np.float64, na_value=np.nan)
     else:
         text = column.astype(object).fillna("").astype(str).str.strip().str.replace("−", "-")
+        text = without_grouping(text, decimal)
         # With decimal commas a point may group thousands, so swapping the two makes it an error.
         plain = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
         values = pd.to_numeric(plain, errors="coerce").to_numpy(np.float64, na_value=np.nan)
@@ -140,7 +152,7 @@ class Table:
     def below(cls, path: Path, text: str, start: int, separator: str) -> Table:
         """The table whose rows begin after `start` lines."""
         *preamble, body = text.split("\n", start)
-        if any(mark in body for mark in "#%/"):
+        if any(mark in body for mark in "#%/`"):
             body = _COMMENT.sub("", body)
         lines = (line[0] for line in islice(_LINE_WITH_DIGITS.finditer(body), _HEAD_LINES))
         rows = [cells_of(line, separator) for line in lines]
@@ -223,6 +235,6 @@ class Table:
 
 def _score(rows: list[list[str]]) -> tuple[int, bool]:
     """How well a separator splits lines. A date outweighs the numbers that blanks would cut it into."""
-    numbers = sum(bool(NUMBER.fullmatch(cell)) for row in rows for cell in row)
+    numbers = sum(bool(NUMBER.fullmatch(cell) or _GROUPED.fullmatch(cell)) for row in rows for cell in row)
     dates = sum(" " in cell and is_value(cell) for row in rows if len(row) > 1 for cell in row)
     return numbers + 3 * dates, bool(rows) and len(rows[-1]) > 1

@@ -25,6 +25,7 @@ from .vendors import recognise
 
 # A full turn, as printed with two decimals.
 _MOST_RADIANS = math.tau + 0.01
+FEWEST_POSES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +57,7 @@ class TableSource(Source):
 
     def text(self, column: int) -> np.ndarray:
         cells = self.cells[column]
-        return np.where(cells.isna(), "", cells if cells.dtype == object else cells.astype(str)).astype(
-            object
-        )
+        return np.where(cells.isna(), "", cells.astype(str).to_numpy(object))
 
     def name(self, column: int) -> str:
         """A column's name in the header, or else its role or number."""
@@ -99,8 +98,10 @@ def decode_table(
     if hints.body is not None and not any(layouts):
         cells, where = _rows_of(hints.body, cells, labels, where, str(path or "The DataFrame"))
     bodies = {body: decode_poses(cells, layout, hints, where, decimal) for body, layout in layouts.items()}
-    # Trackers export every body of a scene, even one that never came into view.
-    bodies = {body: own for body, own in bodies.items() if not own[0].isnan().all()} or bodies
+    # Trackers export every body of a scene, even one that never came into view for long enough to have a path.
+    bodies = {
+        body: own for body, own in bodies.items() if own[0][:, 0].isfinite().sum() >= FEWEST_POSES
+    } or bodies
     decoded, settled, values = map(list, zip(*bodies.values(), strict=True))
     group, names = settled[0].encoding.group, tuple(bodies) if len(bodies) > 1 else ()
     poses = torch.stack(decoded).numpy() if names else decoded[0].numpy()

@@ -15,7 +15,7 @@ from .hints import TIME_UNITS, Hints
 from .layout import TimeColumns, time_columns
 from .numeric_stamps import counts_frames, parse_numbers, unwrap
 from .stamps import LATEST_SECOND, Stamps
-from .table import NUMBER, Table, Where, is_missing, is_value, read_text, refuse, to_numbers
+from .table import NUMBER, Table, Where, is_missing, is_value, read_text, refuse, to_numbers, without_grouping
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,18 @@ def find_timing(
             return Timing(
                 parse_stamps(cells, time, where, hints.date_format, decimal), tuple(time.stamp_columns)
             )
-        elif stamps.shape[1] == 1 and not time.unit and counts_frames(_numbers(stamps.iloc[:, 0])):
+        elif stamps.shape[1] == 1 and not time.unit and counts_frames(_numbers(stamps.iloc[:, 0], decimal)):
             counter = time.columns["t"]
         elif len(stamps.drop_duplicates()) * ROWS_TO_A_COARSE_STAMP > len(stamps):
+            remedy = f" If that column counts frames, add --columns frame={time.columns['t'] + 1}."
+            may_count = (
+                stamps.shape[1] == 1 and not time.unit and _is_counter(_numbers(stamps.iloc[:, 0], decimal))
+            )
             raise ValueError(
-                f"{name} has a time column, so it takes neither --times nor --input-rate. If that column counts "
-                f"frames, add --columns frame={time.columns['t'] + 1}."
+                f"{name} has a time column, so it takes neither --times nor --input-rate.{remedy * may_count}"
             )
     rate = None if hints.times else hints.input_rate or stated_rate
-    counts = None if counter is None else _numbers(cells.iloc[:, counter])
+    counts = None if counter is None else _numbers(cells.iloc[:, counter], decimal)
     if rate and counter is not None and counts is not None and _is_counter(counts):
         refuse(np.isnan(counts), where, lambda k: "the frame's number is missing.")
         counts = unwrap(counts)
@@ -137,7 +140,10 @@ def parse_stamps(
     unit = time.unit or ("s" if column.dtype.kind == "f" and time.is_called_time else None)
     if not isinstance(column.iloc[0], str):
         column = column.astype(str)
-    if date_format or not any(NUMBER.fullmatch(cell.strip()) for cell in column.iloc[[0, -1]]):
+    ends = column.iloc[[0, -1]].str.strip()
+    if not (plain := without_grouping(ends, decimal)).equals(ends):
+        column = without_grouping(column.str.strip(), decimal)
+    if date_format or not any(map(NUMBER.fullmatch, plain)):
         return parse_dates(column.str.strip(), where, date_format)
     return parse_numbers(column, where, unit, decimal, time.is_called_time, may_count_frames)
 
@@ -152,12 +158,13 @@ def _why_not_times(stamps: pd.DataFrame) -> str:
     return ""
 
 
-def _numbers(column: pd.Series) -> np.ndarray:
-    """NaN for anything but a number. Frames are whole, so a comma can only be a decimal mark."""
-    return pd.to_numeric(column.astype(str).str.replace(",", "."), errors="coerce").to_numpy(np.float64)
+def _numbers(column: pd.Series, decimal: str) -> np.ndarray:
+    """A counter's values, with NaN for anything but a number."""
+    text = without_grouping(column.map(str), decimal, is_whole=True)
+    return pd.to_numeric(text.str.replace(decimal, "."), errors="coerce").to_numpy(np.float64)
 
 
 def _is_counter(counts: np.ndarray) -> bool:
     """Columns with a counter's name also hold the names of coordinate frames, or a constant."""
     known = counts[np.isfinite(counts)]
-    return len(known) > 0 and not (known % 1).any() and (len(counts) == 1 or np.ptp(known) > 0)
+    return len(known) > 0 and not (known % 1).any() and (len(counts) == 1 or bool(np.ptp(known)))

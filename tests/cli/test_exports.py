@@ -43,6 +43,7 @@ def test_rows_that_take_turns_between_bodies():
     "line, hint, message",
     [
         ("smooth take.csv -o out.tum", "--body cap", "--body NAME"),
+        ("fit tracks.csv", "--body a", "b has too few poses"),
         ("smooth take.csv -o out.csv --at ticks.txt", "--at-unit ms", "--at-unit s, ms"),
     ],
 )
@@ -52,6 +53,7 @@ def test_a_hint_gets_as_far_as_the_fit(line, hint, message, monkeypatch):
 
     monkeypatch.setattr(gplie, "fit", fit)
     Path("take.csv").write_text(motive())
+    Path("tracks.csv").write_text("t,id,x\n" + rows_of(TIMES, ["a"] * 100, TIMES) + "0.5,b,9\n")
     Path("ticks.txt").write_text("100\n200\n300\n")
     assert message in run(line, 2).stderr
     assert "reached the fit" in run(f"{line} {hint}", 2).stderr

@@ -1,5 +1,6 @@
 """Instruments' exports, written here as their makers describe them."""
 
+import random
 import re
 from dataclasses import replace
 
@@ -187,6 +188,12 @@ def test_extra_columns_leave_an_export_readable(read, tmp_path, name):
     assert (tmp_path / f"out_{name}").read_text().count("std_x") == max(1, len(track.names))
 
 
+def test_exports_with_a_header_that_was_edited(read):
+    assert_poses(read(motive().split("\n", 2)[2]).poses, BOTH)
+    text = EXPORTS["xsens_euler.txt"][0].replace("PacketCounter", "Packet Counter")
+    assert_times(read(text.replace("Yaw\n", "Yaw\n-\t-\ts\tm/s^2\n")), TIMES)
+
+
 def test_bodies_have_their_names(read):
     assert read(motive()).names == ("wand", "cap")
     assert read(opensim()).names == ("pelvis_imu", "tibia_imu")
@@ -202,6 +209,15 @@ def test_occluded_frames_stay_rows(read):
     assert_poses(track.poses, np.where(FRAMES[:, None] < 3, np.nan, POSES))
     track = read(re.sub(r"(?m)^([0-8],[\d.]+)(,[^,\n]*){8}", r"\1,,,,,,,,", motive()))
     assert_poses(track.poses, [np.where(FRAMES[:, None] < 9, np.nan, POSES), BOTH[1]])
+
+
+def test_a_body_that_was_only_glimpsed_is_copied(read, tmp_path):
+    lines = motive().splitlines()
+    lines[9:] = [re.sub(r"^(\d+,[\d.]+)(,[^,]*){8}", r"\1,,,,,,,,", line) for line in lines[9:]]
+    track = read("\n".join(lines))
+    assert_poses(track.poses, BOTH[1])
+    write_trajectory(tmp_path / "out.txt", track)
+    assert_poses(read_trajectory(tmp_path / "out.txt", body="wand").poses[:2], POSES[:2])
 
 
 def test_opensim_has_no_room_for_more_columns(read, tmp_path):
@@ -288,3 +304,24 @@ def test_reported_cases(recordings, name):
 def test_the_reported_clock_that_restarts(recordings):
     with pytest.raises(ValueError, match="line 31: the clock steps back"):
         read_trajectory(recordings.parent / "cases/clock_restarts.txt")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name",
+    ["motive.csv", "tracker.csv", "xsens_fine.txt", "opensim.sto", "odometry.csv", "px4.csv", "images.txt"],
+)
+def test_a_damaged_export_gives_poses_or_an_error_that_names_the_file(read, tmp_path, name):
+    text = EXPORTS[name][0] if name in EXPORTS else colmap([f"{k}.png" for k in FRAMES])
+    text, hints = "\n".join(text.split("\n")[:12]), {} if name in EXPORTS else {"input_rate": 25}
+    pieces, rng = [*',;\t\n"#-.e0x ', "", "nan", "1e999", "9" * 30], random.Random(0)
+    for _ in range(40):
+        at = int(len(text) * rng.random() ** 2)
+        damaged = text[:at] + rng.choice(pieces) + text[at + rng.choice([0, 1, 5, 40, 9999]) :]
+        try:
+            track = read(damaged, **hints)
+        except ValueError as error:
+            assert str(error).startswith(str(tmp_path / "poses.txt")), damaged
+        else:
+            assert track.times.isfinite().all() and not track.poses.isinf().any(), damaged
+            write_trajectory(tmp_path / "out.txt", track)

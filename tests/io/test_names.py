@@ -47,6 +47,11 @@ def test_names_of_the_time_and_a_heading(read, time, yaw):
     assert (track.group, track.times.tolist(), track.poses.tolist()) == (gplie.Circle(), [0.25], [[1.5]])
 
 
+@pytest.mark.parametrize("name", ["frame", "frame_id", "packet_counter", "sample", "seq"])
+def test_names_of_a_counter(read, name):
+    assert_times(read(f"{name},yaw\n4,1\n5,1.1\n8,1.4\n", input_rate=2), [0, 0.5, 2])
+
+
 @pytest.mark.parametrize("first", [0, 1])
 @pytest.mark.parametrize("spelling", ["r{}{}", "m{}{}", "Mat[{}][{}]"])
 def test_names_of_a_matrix(read, spelling, first):

@@ -67,6 +67,13 @@ def test_kitti_360_counts_frames(read, tmp_path, rows):
     assert_times(read_trajectory(tmp_path / "out.txt"), TIMES / 2)
 
 
+def test_key_frames_are_read_by_following_the_hint(read):
+    text = tum(5 * FRAMES)
+    with pytest.raises(ValueError, match="add --columns frame=1"):
+        read(text, input_rate=100)
+    assert_times(read(text, input_rate=100, columns="frame=1"), TIMES)
+
+
 @pytest.mark.parametrize("form", ["tum", "kitti", "csv"])
 @pytest.mark.parametrize("step", [1.0, 10.0])
 def test_whole_seconds_that_we_write_are_read_back(tmp_path, form, step):
@@ -117,6 +124,18 @@ def test_fractions_without_their_leading_zeros(read, joint, width, step):
 def test_fractions_without_their_trailing_zeros_are_left_alone(read):
     for stamps in ([0.5, 1.25, 2.125], 0.125 * np.arange(60), np.round(np.arange(60) / 3, 9)):
         assert_times(read(tum(stamps, poses_at(stamps))), stamps)
+
+
+@pytest.mark.parametrize("marks", [",.", ".,", "\xa0,"])
+def test_thousands_separators(read, marks):
+    def column(values, digits):
+        return [f"{value:,.{digits}f}".translate(str.maketrans(",.", marks)) for value in values]
+
+    places = column(900 + 100 * TIMES, 2), column(TIMES, 2)
+    for name, counts, hints in (("t [us]", 50_000 * FRAMES, {}), ("frame", 990 + FRAMES, {"input_rate": 20})):
+        track = read(f"{name};x;y\n" + rows_of(column(counts, 0), *places, separator=";"), **hints)
+        assert_times(track, TIMES)
+        np.testing.assert_allclose(track.poses[:, 0], 900 + 100 * TIMES)
 
 
 def test_seconds_and_microseconds_in_two_columns(read):
