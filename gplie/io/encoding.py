@@ -70,7 +70,7 @@ class Encoding:
             turn = Rotation.from_rotvec(np.nan_to_num(turn)).as_quat()
         elif self.rotation not in ("", "heading"):
             turn = Rotation.from_euler(self.rotation, np.nan_to_num(turn)).as_quat()
-        poses = np.concatenate([values[:, : self.positions], turn], 1)
+        poses = np.ascontiguousarray(np.concatenate([values[:, : self.positions], turn], 1))
         poses[missing] = np.nan
         return poses
 

@@ -126,7 +126,7 @@ class Table:
 
     @classmethod
     def parse(cls, path: Path, text: str) -> Table:
-        head = text.split("\n", _HEAD_LINES)[:_HEAD_LINES]
+        head = [line[0] for line in islice(re.finditer("^.*", text, re.MULTILINE), _HEAD_LINES)]
         lines = {k: line for k, line in enumerate(head) if re.search(r"\d", line) and not is_comment(line)}
         sample = list(lines.values())[-_SAMPLE_LINES:]
         separator = max(";\t,| ", key=lambda mark: _score([cells_of(line, mark) for line in sample]))

@@ -138,7 +138,8 @@ def decode_poses(
 ) -> tuple[torch.Tensor, Layout, np.ndarray]:
     """The poses, the layout with its angle unit settled, and the numbers that the poses came from."""
     encoding = layout.encoding
-    values = np.stack([to_numbers(cells.iloc[:, k], where, decimal) for k in layout.pose], 1)
+    # Column by column in memory, which is several times faster to search along rows this short.
+    values = np.stack([to_numbers(cells.iloc[:, k], where, decimal) for k in layout.pose]).T
     values = without_placeholders(values, encoding, hints.missing)
     if encoding.has_angles:
         if layout.angle_unit is None:
