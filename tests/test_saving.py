@@ -116,6 +116,8 @@ def test_every_kernel_with_priors_constraints_and_settings(round_trip):
         ),
         kernels.PeriodicKernel(tolerance=1e-2, period_length_prior=priors.UniformPrior(0.0, 5.0)),
         kernels.RBFKernel(tolerance=1e-2, lengthscale_prior=priors.HorseshoePrior(0.4)),
+        kernels.LinearKernel(variance_prior=priors.GammaPrior(2.0, 3.0)),
+        kernels.SpectralMixtureKernel(num_mixtures=1, tolerance=1e-1),
         matern,
     ]
     matern.register_prior(
@@ -125,10 +127,11 @@ def test_every_kernel_with_priors_constraints_and_settings(round_trip):
     parts[5].raw_lengthscale = parts[4].raw_lengthscale
     model = small(kernel=kernels.AdditiveKernel(*parts))
     used = {type(module).__name__ for module in model.modules()}
-    assert set(kernels.__all__) - used == {"StateSpaceKernel", "convert"}
+    not_on_a_group = {"IndexKernel", "LCMKernel", "MultitaskKernel", "StateSpaceKernel"}
+    assert {name for name in kernels.__all__ if name.endswith("Kernel")} - used == not_on_a_group
     loaded = round_trip(model).covar_module.kernels
     assert (
-        loaded[0].base_kernel.base_kernel is loaded[6]
+        loaded[0].base_kernel.base_kernel is loaded[-1]
         and loaded[5].raw_lengthscale is loaded[4].raw_lengthscale
     )
     loaded[2].kernels[1].sample_from_prior("period_length_prior")

@@ -9,7 +9,7 @@ from ..compiled.prefix import prefix_scan
 from .blocks import BlockChain
 from .coupled import CoupledSteps
 from .engine import Chain, sample_deviations
-from .model import DenseSteps, Sites, Smoothed, Start, Steps
+from .model import DenseSteps, SignedSites, Sites, Smoothed, Start, Steps
 from .recurrence import recur, spread
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Chain",
     "CoupledSteps",
     "DenseSteps",
+    "SignedSites",
     "Sites",
     "Smoothed",
     "Start",

@@ -45,7 +45,7 @@ class Chain:
         shapes = {field.shape[:-3] for field in fields if isinstance(field, Tensor)}
         self.batch_shape = broadcast_shapes(*shapes)
         self._fields = [self._flatten(field) if isinstance(field, Tensor) else field for field in fields]
-        self._steps, self._sites = _split(type(steps), self._fields)
+        self._steps, self._sites = _refill(steps, sites, self._fields)
         self._schedule: Any = sweep if settings.sweeps(sites.value.device) else scan
         if start is not None and needs_gradient(*fields):
             raise ValueError("A chain that carries on from another has no gradients.")
@@ -108,6 +108,14 @@ class Chain:
         """The diagonal (..., N, count) of the filter's covariances, for the leading states."""
         return self._unflatten(self._kept_history().covariance).diagonal(dim1=-2, dim2=-1)[..., :count]
 
+    def is_proper(self) -> Tensor:
+        """Whether scalar `SignedSites` leave a posterior: by Sylvester's law, as many S as R are then negative."""
+        seen = ~self._sites.value.isnan()
+        counts = [
+            ((part < 0) & seen).sum((1, 2, 3)) for part in (self._kept_history().precision, self._sites.noise)
+        ]
+        return (counts[0] == counts[1]).view(self.batch_shape)
+
     def _kept_history(self) -> Filtered:
         self._filter(keep=True)
         assert self._history is not None
@@ -125,7 +133,7 @@ class Chain:
 
     def _scan(self, name: str, *fields: Any) -> tuple[Tensor, ...]:
         """The same results by operations that autograd follows."""
-        steps, sites = _split(type(self._steps), fields)
+        steps, sites = _refill(self._steps, self._sites, fields)
         totals, history = scan.run_filter(steps, sites, self._start, name != "terms")
         return _as_tuple(totals if name == "terms" else _pass(scan, name)(steps, sites, history))
 
@@ -179,5 +187,5 @@ def _as_tuple(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-def _split(kind: Any, fields: Any) -> tuple[Steps, Sites]:
-    return kind(*fields[:-3]), Sites(*fields[-3:])
+def _refill(steps: Steps, sites: Sites, fields: Any) -> tuple[Steps, Sites]:
+    return type(steps)(*fields[:-3]), type(sites)(*fields[-3:])

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..compiled.algebra import block, eye, pad_rows, scale_diagonal, solve, symmetric
 from .model import Filtered, Sites
+from .signed import solver
 
 # An update subtracts near equals when a state was far less sure before it. Raising that state's variance by its
 # rounding keeps the difference from turning negative.
@@ -48,7 +49,7 @@ def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]
     """Conditions on an observation. Also gives vᵀS⁻¹v and the pivots of S."""
     noise = site.noise
     innovation, cross = site.value - observe(site, mean), observe(site, covariance)
-    precision, pivots = solve(_observe_columns(site, cross) + noise, eye(noise, noise.shape[-1]))
+    precision, pivots = solver(site)(_observe_columns(site, cross) + noise, eye(noise, noise.shape[-1]))
     gain, weighted = precision @ cross, precision @ innovation
     size, rows = covariance.shape[-1], noise.shape[-1]
     if site.design is None:
@@ -115,7 +116,7 @@ def site_gradients(
     return Sites(design, pull * 2.0, noise)
 
 
-def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
+def reverse(covariance: Any, transition: Any, noise: Any, solve: Any = solve) -> tuple[Any, Any]:
     """The gain and residual covariance of sₖ given sₖ₊₁, from Cₖ, Fₖ₊₁ and Qₖ₊₁.
 
     The residual is (I − EF) C (I − EF)ᵀ + E Q Eᵀ, in two stages as in `update`. C − C Λ̃ C would be cheaper,
@@ -127,7 +128,7 @@ def reverse(covariance: Any, transition: Any, noise: Any) -> tuple[Any, Any]:
     return gain.mT, reduced - gain.mT @ (transition @ reduced - noise @ gain)
 
 
-def reverse_gain(covariance: Any, transition: Any, noise: Any) -> Any:
+def reverse_gain(covariance: Any, transition: Any, noise: Any, solve: Any = solve) -> Any:
     """`reverse`'s gain alone."""
     _, cross, predicted = _joint(covariance, transition, noise)
     return solve(predicted, cross)[0].mT

@@ -23,6 +23,15 @@ class Sites(NamedTuple):
     noise: Any
 
 
+class SignedSites(Sites):
+    """Sites whose R may be negative: they widen the posterior, as the tails of a Student-t do.
+
+    The log-determinant is then that of the absolute value. Only the posterior given all sites need be proper.
+    """
+
+    __slots__ = ()
+
+
 class Start(NamedTuple):
     """The state before step 0, for a chain that carries on from another."""
 

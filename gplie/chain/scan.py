@@ -18,6 +18,7 @@ from ..compiled.prefix import prefix_scan
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Start, Steps
 from .recurrence import recur, spread
+from .signed import solver
 
 #: Time is cut into windows whose stack of n × n matrices has at most this many numbers. A scan holds some
 #: twenty such stacks, so this bounds its working memory. Only a state passes from one window to the next.
@@ -56,7 +57,7 @@ def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
     pieces: list[list[Tensor]] = []
     for window, (transition, shift, noise) in _next_steps(steps, sites):
         mean = history.mean[:, window]
-        gain = formulas.reverse_gain(history.covariance[:, window], transition, noise)
+        gain = formulas.reverse_gain(history.covariance[:, window], transition, noise, solver(sites))
         following = _later(mean, pieces[-1][0][:, :1] if pieces else None)
         source = gain @ (following - (transition @ mean + shift))
         pieces.append([mean + recur(gain, source, reverse=True)])
@@ -66,7 +67,7 @@ def means(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
 def covariances(steps: Steps, sites: Sites, history: Filtered) -> Smoothed:
     pieces: list[Smoothed] = []
     for window, (transition, _, noise) in _next_steps(steps, sites):
-        gain, residual = formulas.reverse(history.covariance[:, window], transition, noise)
+        gain, residual = formulas.reverse(history.covariance[:, window], transition, noise, solver(sites))
         source = residual
         if pieces:
             onward = gain[:, -1:] @ pieces[-1].covariance[:, :1] @ gain[:, -1:].mT
@@ -99,7 +100,7 @@ def gradients(
     ]
     pair = weights[:, 0, None, None, None], weights[:, 1, None, None, None]
     totals: list[Any] = [None] * len(wanted)
-    passes = _backward(type(steps)(*fields[:-3]), Sites(*fields[-3:]), history, record=True)
+    passes = _backward(type(steps)(*fields[:-3]), type(sites)(*fields[-3:]), history, record=True)
     for window, (dense, _, own), step, later in passes:
         residual, gradient = formulas.absorb_gradient(later[0], own, step)
         precision, hessian = formulas.absorb_hessian(later[1], own, step)
@@ -137,7 +138,11 @@ def _cut(steps: Steps, sites: Sites, window: slice) -> tuple[list[Tensor], Tenso
     observed = ~sites.value.isnan().any(-2, keepdim=True)
     identity = eye(sites.noise, sites.noise.shape[-1])
     sites, blanks = sites._replace(design=identity) if sites.design is None else sites, (0.0, 0.0, identity)
-    return dense, observed, Sites(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True)))
+    return (
+        dense,
+        observed,
+        type(sites)(*(torch.where(observed, *pair) for pair in zip(sites, blanks, strict=True))),
+    )
 
 
 def _next_steps(steps: Steps, sites: Sites) -> Iterator[tuple[slice, list[Tensor]]]:

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import symmetric, where
+from ..compiled.algebra import solve, symmetric, where
 from ..compiled.launch import launch
 from ..compiled.matrix import Matrix
 from ..compiled.memory import allocate
 from ..compiled.trace import Scalar, Variable, loop, when
 from . import formulas
 from .model import Filtered, Sites, Smoothed, Start, Steps, accumulate
+from .signed import solver
 
 
 def run_filter(steps: Steps, sites: Sites, start: Start | None, keep: bool) -> tuple[Tensor, Filtered | None]:
@@ -46,7 +47,7 @@ def covariances(steps: Steps, sites: Sites, history: Filtered, keeps_links: bool
     batch, length, n, _ = history.covariance.shape
     links = length if keeps_links else 1
     result = Smoothed(*(allocate(batch, kept, n, n) for kept in (length, links, links)))
-    launch(smooth_covariances, batch, length, steps, history.covariance, result)
+    launch(smooth_covariances, batch, length, steps, history.covariance, result, solver(sites))
     return result
 
 
@@ -185,14 +186,16 @@ def smooth_means(length: Scalar, steps: Steps, mean: Any, covariance: Any, resul
         )
 
 
-def smooth_covariances(length: Scalar, steps: Steps, filtered: Any, result: Smoothed) -> None:
+def smooth_covariances(
+    length: Scalar, steps: Steps, filtered: Any, result: Smoothed, solve: Any = solve
+) -> None:
     reader = steps.reader(length, None)
     last = length - 1
     result.covariance[last] = result.residual[last] = symmetric(filtered[last])
     result.gain[last] = 0.0
     for k in loop(0, last, reverse=True):
         transition, _, noise = reader.at(k + 1)
-        gain, residual = formulas.reverse(filtered[k], transition, noise)
+        gain, residual = formulas.reverse(filtered[k], transition, noise, solve)
         result.gain[k], result.residual[k] = gain, residual
         result.covariance[k] = symmetric(gain @ (result.covariance[k + 1] @ gain.mT) + residual)
 

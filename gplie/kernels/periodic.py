@@ -8,7 +8,8 @@ import gpytorch
 from torch import Tensor
 
 from ..statespace import StateSpace, periodic
-from .base import SERIES_TOLERANCE, StateSpaceKernel, check_tolerance
+from . import formulas
+from .base import SERIES_TOLERANCE, Formula, StateSpaceKernel, check_tolerance, series_formula
 
 
 class PeriodicKernel(StateSpaceKernel, gpytorch.kernels.PeriodicKernel):
@@ -26,6 +27,9 @@ class PeriodicKernel(StateSpaceKernel, gpytorch.kernels.PeriodicKernel):
     def state_space(self, start: Tensor | None = None) -> StateSpace:
         period, lengthscale = (part[..., 0, 0].double() for part in (self.period_length, self.lengthscale))
         return periodic(period, lengthscale, self.tolerance)
+
+    def formula(self) -> Formula | None:
+        return series_formula(self.tolerance, formulas.periodic, self.period_length, self.lengthscale)
 
     def _set_period_length(self, value: Any) -> None:
         self._assign("period_length", value)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import gpytorch
 from torch import Tensor
 
 from ..statespace import StateSpace, rbf
-from .base import SERIES_TOLERANCE, StateSpaceKernel, check_tolerance
+from . import formulas
+from .base import SERIES_TOLERANCE, Formula, StateSpaceKernel, check_tolerance, series_formula
 
 
-class RBFKernel(StateSpaceKernel):
+class RBFKernel(StateSpaceKernel, gpytorch.kernels.RBFKernel):
     """k(τ) = exp(−τ² / 2ℓ²), to within `tolerance` at every lag. The default takes 20 states."""
 
-    has_lengthscale = True
     tolerance = SERIES_TOLERANCE
 
     def __init__(self, *args: Any, tolerance: float = SERIES_TOLERANCE, **kwargs: Any) -> None:
@@ -22,3 +23,6 @@ class RBFKernel(StateSpaceKernel):
 
     def state_space(self, start: Tensor | None = None) -> StateSpace:
         return rbf(self.lengthscale[..., 0, 0].double(), self.tolerance)
+
+    def formula(self) -> Formula | None:
+        return series_formula(self.tolerance, formulas.rbf, self.lengthscale)

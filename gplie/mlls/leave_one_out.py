@@ -10,7 +10,7 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
-from ..operators import MarkovOperator, evaluate
+from ..operators import evaluate, is_linear
 
 
 class LeaveOneOutPseudoLikelihood(gpytorch.mlls.LeaveOneOutPseudoLikelihood):
@@ -22,11 +22,11 @@ class LeaveOneOutPseudoLikelihood(gpytorch.mlls.LeaveOneOutPseudoLikelihood):
     def forward(self, function_dist: MultivariateNormal, target: Tensor, *params: Any) -> Tensor:
         observed = self.likelihood(evaluate(function_dist), *params)
         covariance = observed.lazy_covariance_matrix
-        if not isinstance(covariance, MarkovOperator):
+        if not is_linear(covariance):
             return super().forward(function_dist, target, *params)
-        difference = (target - observed.mean).unsqueeze(-1)
+        difference = (target - observed.mean).flatten(-len(observed.event_shape)).unsqueeze(-1)
         # Left out, a target misses its prediction by weighted / precision, with variance 1 / precision.
         weighted, precision = covariance.solve_with_diagonal(difference)
         precision = torch.where(difference.isnan(), math.tau, precision)
         total = 0.5 * ((precision / math.tau).log() - weighted.square() / precision).sum((-2, -1))
-        return self._add_other_terms(total, params) / target.shape[-1]
+        return self._add_other_terms(total, params) / difference.shape[-2]

@@ -14,11 +14,12 @@ from linear_operator.utils.errors import NotPSDError
 from linear_operator.utils.warnings import NumericalWarning, PerformanceWarning
 from torch import Tensor
 
-from ..chain import Chain, Steps, recur
+from ..chain import Chain, Sites, Steps, recur
 from ..compiled.algebra import broadcast_shapes, symmetric
-from ..compiled.roots import noise_root
-from .inputs import flat_positions, invert, join_times, take_rows
-from .observations import require_definite, scalar_sites
+from ..compiled.roots import cholesky, noise_root
+from .inputs import flat_positions, invert, join_times, require_finite, take_rows
+from .observations import in_order, require_definite, shared_design, step_noise, tile, without_blanks
+from .packing import Packing, pack
 from .ranges import Step, compose_ranges
 from .structured import StructuredOperator
 
@@ -58,7 +59,7 @@ class MarkovOperator(StructuredOperator):
         if not self.shape[-1]:
             nothing = self.matmul(right).sum(-2)
             return nothing.sum(-1) if reduce_inv_quad else nothing, nothing.sum(-1)
-        quadratic, determinant, count = self._observe(right)[0].terms()
+        quadratic, determinant, count = self._terms(right)
         require_definite(determinant)
         determinant = determinant + (count.detach() - self.shape[-1]) * math.log(math.tau)
         if not single:
@@ -80,8 +81,8 @@ class MarkovOperator(StructuredOperator):
             return super().solve(right_tensor, left_tensor)
         if right_tensor.isnan().any():
             raise ValueError(
-                "Cannot solve for a right-hand side with NaN. To predict with missing targets, make the "
-                "model's outermost kernel one of gplie's, for example with gplie.kernels.convert(kernel)."
+                "Cannot solve for a right-hand side with NaN. To predict with missing targets, build the whole "
+                "covariance from gplie's kernels."
             )
         solution = self.solve_with_diagonal(self._as_columns(right_tensor))[0]
         solution = solution.squeeze(-1) if right_tensor.ndim == 1 else solution
@@ -89,15 +90,17 @@ class MarkovOperator(StructuredOperator):
 
     def solve_with_diagonal(self, right: Tensor) -> tuple[Tensor, Tensor]:
         """K⁻¹ right and the diagonal of K⁻¹, both (..., N, k). Rows with NaN are left out, and get zeros."""
-        chain, order = self._observe(right)
-        results = chain.residuals()
+        chain, packing, order = self._observe(right)
+        residual, precision = chain.residuals()
         require_definite(chain.terms()[1])
         back, dtype = invert(order), torch.promote_types(self.dtype, right.dtype)
-        solution, diagonal = (
-            take_rows(r[..., 0] if right.shape[-1] == 1 else r[..., 0, 0].movedim(0, -1), back).to(dtype)
-            for r in results
-        )
-        return solution, diagonal
+
+        def restore(steps: Tensor) -> Tensor:
+            rows = packing.take(take_rows(steps, back)[..., None])
+            rows = rows if right.shape[-1] == 1 else rows[..., 0].movedim(0, -1)
+            return rows.where(~right.isnan(), 0.0).to(dtype)
+
+        return restore(residual[..., 0]), restore(precision.diagonal(dim1=-2, dim2=-1))
 
     def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
         if not isinstance(other, Tensor):
@@ -112,9 +115,13 @@ class MarkovOperator(StructuredOperator):
             return self.rows.new_zeros(num_samples, *self.shape[:-1])
         (transition, noise), order = self._dense_steps(self.times)
         white = noise.new_empty(*self.shape[:-1], noise.shape[-1], num_samples).normal_()
-        draws = take_rows(self._read(recur(transition, noise_root(noise) @ white)), invert(order))
+        states = recur(transition, self._root(noise) @ white)
+        draws = take_rows(read(_in_order(self.readouts("row"), order), states), invert(order))
         if self.noise is not None:
-            draws = draws + self.noise[..., None].sqrt() * torch.randn_like(draws)
+            draws = draws + tile(self.noise, self.shape[-1])[..., None].sqrt() * torch.randn_like(draws)
+        if self.task_noise is not None:
+            white = torch.randn_like(draws).unflatten(-2, (-1, self.tasks))
+            draws = draws + (cholesky(self.task_noise.double()).unsqueeze(-3) @ white).flatten(-3, -2)
         return draws.movedim(-1, 0).to(self.dtype).contiguous()
 
     def to_dense(self) -> Tensor:
@@ -123,13 +130,16 @@ class MarkovOperator(StructuredOperator):
             warnings.warn(
                 f"A state-space covariance is being written out as a dense {rows} x {columns} matrix. "
                 "If a loss asked for it, use gplie.mlls.ExactMarginalLogLikelihood or "
-                "gplie.mlls.LeaveOneOutPseudoLikelihood (importing BoTorch makes GPyTorch's own loss dense). "
-                "If a prediction did, pass the whole kernel through gplie.kernels.convert. Otherwise use "
-                ".variance, or rsample() without base_samples or an outcome transform, or ask for fewer "
-                "points.",
+                "gplie.mlls.LeaveOneOutPseudoLikelihood. If a prediction did, build the whole covariance from "
+                "gplie's kernels. Otherwise use .variance, or rsample() without base_samples or an outcome "
+                "transform, or ask for fewer points.",
                 PerformanceWarning,
                 stacklevel=2,
             )
+        if self.formula is not None:
+            require_finite(self._all_times().detach())
+            matrix = self.formula(self.rows, self.columns)
+            return sum((part.to_dense() for part in self.noises), matrix).to(self.dtype).expand(self.shape)
         if rows < columns:
             return self.mT._write_out().mT.contiguous()
         return self._write_out()
@@ -161,14 +171,17 @@ class MarkovOperator(StructuredOperator):
             return lambda right: self.rows.new_zeros(self.shape) @ right
         (transition, noise), order = self._dense_steps(self._all_times())
         carry, back = torch.nn.functional.pad(transition[..., 1:, :, :].mT, (0, 0, 0, 0, 0, 1)), invert(order)
-        readout = self.space.readout[..., None, :, None]
+        readouts = _in_order(self._all_readouts(), order)
 
         def multiply(right: Tensor) -> Tensor:
             padded = torch.nn.functional.pad(right.double(), (0, 0, noise.shape[-3] - columns, 0))
-            pulled = recur(carry, readout * take_rows(padded, order).unsqueeze(-2), reverse=True)
-            product = take_rows(self._read(recur(transition, noise @ pulled)), back)[..., :rows, :]
+            pulled = recur(carry, readouts[..., None] * take_rows(padded, order).unsqueeze(-2), reverse=True)
+            product = take_rows(read(readouts, recur(transition, noise @ pulled)), back)[..., :rows, :]
             if self.noise is not None:
-                product = product + self.noise[..., None] * right
+                product = product + tile(self.noise, rows)[..., None] * right
+            if self.task_noise is not None:
+                runs = right.double().unflatten(-2, (-1, self.tasks))
+                product = product + (self.task_noise.double().unsqueeze(-3) @ runs).flatten(-3, -2)
             product = product.expand(*broadcast_shapes(product.shape[:-2], self.batch_shape), -1, -1)
             return product.to(torch.promote_types(self.dtype, right.dtype)).contiguous()
 
@@ -180,7 +193,7 @@ class MarkovOperator(StructuredOperator):
             return self[..., index, index]
         if not self.shape[-1]:
             return self.rows.new_zeros(self.shape[:-1])
-        variances = self._variances() if self.noise is None else self._variances() + self.noise
+        variances = sum((part.diagonal() for part in self.noises), self._variances())
         return variances.to(self.dtype).expand(self.shape[:-1]).contiguous()
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
@@ -195,12 +208,18 @@ class MarkovOperator(StructuredOperator):
         column = positions[..., length - self.shape[-1] :][*batch_indices, col_index]
         earlier, later = torch.minimum(row, column) + 1, torch.maximum(row, column) + 1
         covariance = compose_ranges(steps, torch.zeros_like(earlier), earlier)[1]
-        readout = self.space.readout.expand(*self.batch_shape, -1)[batch_indices][..., None, :]
-        entries = (readout @ compose_ranges(steps, earlier, later)[0] @ covariance @ readout.mT)[..., 0, 0]
-        if self.noise is not None:
-            diagonal = self.noise.expand(self.shape[:-1])[*batch_indices, row_index]
-            entries = entries + diagonal * ((row_index - col_index) % self.shape[-1] == 0)
+        readouts = _in_order(self._all_readouts(), order).expand(*shape, -1).flatten(0, -2)
+        first, second = readouts[earlier - 1], readouts[later - 1]
+        moved = compose_ranges(steps, earlier, later)[0] @ covariance
+        entries = (second[..., None, :] @ moved @ first[..., None])[..., 0, 0]
+        for part in self.noises:
+            entries = entries + part._get_indices(
+                row_index % self.shape[-2], col_index % self.shape[-1], *batch_indices
+            )
         return entries.to(self.dtype)
+
+    def _root(self, noise: Tensor) -> Tensor:
+        return noise_root(noise)
 
     def _choose_root_method(self) -> str:
         return "cholesky"
@@ -208,18 +227,15 @@ class MarkovOperator(StructuredOperator):
     def _all_times(self) -> Tensor:
         return self.rows if self.rows is self.columns else join_times(self.rows, self.columns)
 
+    def _all_readouts(self) -> Tensor:
+        if self.rows is self.columns or not self.is_mixed:
+            return self.readouts("row")
+        return join_times(self.readouts("row").mT, self.readouts("column").mT).mT
+
     def _dense_steps(self, times: Tensor) -> tuple[Step, Tensor | None]:
         steps, order = self._chain_through(times)
         transition, _, noise = steps.dense()
         return (transition, symmetric(noise)), order
-
-    def _read(self, states: Tensor) -> Tensor:
-        """x from states (..., M, m, k)."""
-        return (self.space.readout[..., None, :, None] * states).sum(-2)
-
-    def _variance_of(self, covariances: Tensor) -> Tensor:
-        """The variance of x from the states' covariances (..., M, m, m)."""
-        return self._read(self._read(covariances)[..., None]).squeeze(-1)
 
     def _as_columns(self, right: Tensor) -> Tensor:
         matrix = right[:, None] if right.ndim == 1 else right
@@ -229,14 +245,50 @@ class MarkovOperator(StructuredOperator):
             )
         return matrix
 
-    def _observe(self, right: Tensor) -> tuple[Chain, Tensor | None]:
-        """The chain that observes `right` (..., N, k). Several columns become its first batch axis."""
-        if self.noise is None and (self.rows.sort().values.diff() == 0).any():
+    def _terms(self, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The quadratic form of each column of `right`, the log-determinant, and the number of rows with no NaN."""
+        quadratic, determinant, count = self._observe(right)[0].terms()
+        if self.is_mixed:
+            count = (~_columns_first(right, self.batch_shape).isnan()).sum((-2, -1)).to(count)
+        return quadratic, determinant, count
+
+    def _observe(self, right: Tensor) -> tuple[Chain, Packing, Tensor | None]:
+        """The chain that observes `right` (..., N, k), the steps that the rows make, and its order of them."""
+        if self.noise is None and not self.is_mixed and (self.rows.sort().values.diff() == 0).any():
             raise NotPSDError("The covariance is singular: it has a repeated time and no noise.")
-        steps, order = self._chain_through(self.times)
-        if right.shape[:-2] != self.batch_shape:
-            right = right.expand(*broadcast_shapes(right.shape[:-2], self.batch_shape), -1, -1)
-        values = take_rows(right, order)
-        if right.shape[-1] > 1:
-            values = values.movedim(-1, 0)[..., None].contiguous()
-        return Chain(steps, scalar_sites(self.space.readout, values, self.noise, order)), order
+        packing = self._pack(self.times, self.tasks)
+        steps, order = self._chain_through(packing.times)
+        noise = step_noise(packing, self.tasks, self.noise, self.task_noise)
+        sites = self._sites("row", packing, _columns_first(right, self.batch_shape), noise)
+        return Chain(steps, in_order(sites, order)), packing, order
+
+    def _pack(self, times: Tensor, tasks: int) -> Packing:
+        """A step has at most as many rows as there are outputs, or states."""
+        return pack(times, tasks, min(self.fields["mixing"].shape[-2:]) if self.is_mixed else 1)
+
+    def _sites(self, side: str, packing: Packing, values: Tensor, noise: Tensor) -> Sites:
+        design = (
+            packing.place(self.readouts(side), 0.0) if self.is_mixed else shared_design(self.space.readout)
+        )
+        return without_blanks(Sites(design, packing.place(values.double(), math.nan), noise))
+
+
+def read(readouts: Tensor, states: Tensor) -> Tensor:
+    """The process (..., M, k), from readouts (..., M or 1, m) and states (..., M, m, k)."""
+    return (readouts[..., None] * states).sum(-2)
+
+
+def variance_of(readouts: Tensor, covariances: Tensor) -> Tensor:
+    """The variances of the process, from the states' covariances (..., M, m, m)."""
+    return (read(readouts, covariances) * readouts).sum(-1)
+
+
+def _in_order(readouts: Tensor, order: Tensor | None) -> Tensor:
+    return readouts if readouts.shape[-2] == 1 else take_rows(readouts, order)
+
+
+def _columns_first(right: Tensor, batch: torch.Size) -> Tensor:
+    """(..., N, k) as (..., N, 1) with the whole batch. Several columns become its first axis."""
+    if right.shape[:-2] != batch:
+        right = right.expand(*broadcast_shapes(right.shape[:-2], batch), -1, -1)
+    return right if right.shape[-1] == 1 else right.movedim(-1, 0)[..., None].contiguous()

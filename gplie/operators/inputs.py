@@ -83,3 +83,13 @@ def flat_positions(positions: Tensor, length: int) -> Tensor:
     """Positions (..., M) in series of this length, as positions in all those series laid end to end."""
     batch = positions.shape[:-1]
     return positions + length * torch.arange(batch.numel(), device=positions.device).view(*batch, 1)
+
+
+def whole_runs(index: Any, size: int, tasks: int) -> Any:
+    """The inputs that an index of rows picks, if each input has a run of `tasks` rows and none is cut. Else None."""
+    if tasks == 1:
+        return index
+    if not isinstance(index, slice):
+        return None
+    start, stop, step = index.indices(size)
+    return None if step != 1 or start % tasks or stop % tasks else slice(start // tasks, stop // tasks)

@@ -7,27 +7,46 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
-from linear_operator.operators import ConstantDiagLinearOperator, DiagLinearOperator, LinearOperator
+from linear_operator.operators import (
+    BlockDiagLinearOperator,
+    ConstantDiagLinearOperator,
+    DiagLinearOperator,
+    KroneckerProductLinearOperator,
+    LinearOperator,
+)
 from torch import Tensor
 
 from ..compiled.algebra import broadcast_shapes
 from ..statespace import Role, StateSpace
-from .inputs import may_vary
+from .inputs import may_vary, take_rows, whole_runs
+from .observations import tile
+
+#: From times (..., M) and (..., N), their covariance (..., M, N).
+Formula = Callable[[Tensor, Tensor], Tensor]
+_SIDES = [("rows", "columns"), ("row_outputs", "column_outputs")]
+_SAME_PROCESS = {"rows", "columns", "noise"}
 
 
 class StructuredOperator(LinearOperator):
-    """Holds times `rows` (..., M) and `columns` (..., N), a state space and diagonal `noise` (..., N or 1).
+    """Holds times `rows` (..., M) and `columns` (..., N), a state space and diagonal `noise` (..., 1, T or N).
 
     `start` is the time at which the state has the covariance `initial`, or None if it has it at all times.
     Batch axes broadcast and are never expanded without need, so work that a batch shares is done once.
+
+    With several outputs, output p reads the state by `readout` times row p of `mixing` (..., P, m), and
+    `row_outputs` and `column_outputs` say which output each row and column is. Each input then has a run of
+    T = `tasks` rows, whose noise may also have the full covariance `task_noise` (..., T, T). If the state is
+    that of one process for each of several `channels`, that is their number.
     """
 
     #: How many axes of each tensor follow its batch axes.
     _EVENT_AXES: ClassVar[dict[str, int]] = {
-        **dict.fromkeys(("rows", "columns", "readout", "noise"), 1),
-        **dict.fromkeys(("drift", "diffusion", "initial"), 2),
+        **dict.fromkeys(("rows", "columns", "row_outputs", "column_outputs", "readout", "noise"), 1),
+        **dict.fromkeys(("drift", "diffusion", "initial", "mixing", "task_noise"), 2),
         "rate": 0,
     }
+    #: The covariance without the noise as a closed form of the rows and columns, if the kernel gave one.
+    formula: Formula | None = None
 
     def __init__(self, rows: Tensor, **fields: Any) -> None:
         super().__init__(rows, **fields)
@@ -35,6 +54,8 @@ class StructuredOperator(LinearOperator):
         self.rows: Tensor = rows
         self.columns: Tensor = fields["columns"]
         self.noise: Tensor | None = fields.get("noise")
+        self.task_noise: Tensor | None = fields.get("task_noise")
+        self.tasks: int = fields.get("tasks", 1)
         self.start: float | None = fields["start"]
         self._shape = self._batch_of(*self._EVENT_AXES) + (rows.shape[-1], self.columns.shape[-1])
 
@@ -54,7 +75,43 @@ class StructuredOperator(LinearOperator):
 
     @cached_property
     def is_symmetric(self) -> bool:
-        return same_times(self.rows, self.columns)
+        return same_times(self.rows, self.columns) and (
+            not self.is_mixed or same_times(self.fields["row_outputs"], self.fields["column_outputs"])
+        )
+
+    @property
+    def is_mixed(self) -> bool:
+        return "mixing" in self.fields
+
+    @property
+    def row_noise(self) -> Tensor | None:
+        """`noise` as (..., 1 or N)."""
+        return (
+            self.noise
+            if self.noise is None or self.noise.shape[-1] == 1
+            else tile(self.noise, self.shape[-1])
+        )
+
+    @property
+    def noises(self) -> list[LinearOperator]:
+        """Each kind of noise that it has, as a stock operator."""
+        found = [] if self.noise is None else [DiagLinearOperator(tile(self.noise, self.shape[-1]))]
+        if self.task_noise is not None:
+            blocks = self.task_noise.unsqueeze(-3).expand(
+                *self.batch_shape, self.shape[-1] // self.tasks, -1, -1
+            )
+            found.append(BlockDiagLinearOperator(blocks))
+        return [part.expand(self.shape) for part in found]
+
+    def readouts(self, side: str) -> Tensor:
+        """How the rows or the columns read the state: (..., M or 1, m), for the side "row", "column" or "train"."""
+        readout = self.fields["readout"].double().unsqueeze(-2)
+        if not self.is_mixed:
+            return readout
+        return take_rows(self.fields["mixing"].double() * readout, self.fields[f"{side}_outputs"].long())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"formula": None}
 
     @property
     def times(self) -> Tensor:
@@ -67,20 +124,30 @@ class StructuredOperator(LinearOperator):
         return self
 
     def __add__(self, other: Any) -> LinearOperator:
-        if (
-            isinstance(other, DiagLinearOperator)
-            and other.shape[-2:] == self.shape[-2:]
-            and self.is_symmetric
+        if not (
+            isinstance(other, LinearOperator) and other.shape[-2:] == self.shape[-2:] and self.is_symmetric
         ):
-            is_constant = isinstance(other, ConstantDiagLinearOperator)
-            return self.add_diagonal(other.diag_values if is_constant else other._diag)
+            return super().__add__(other)
+        if isinstance(other, ConstantDiagLinearOperator):
+            return self.add_diagonal(other.diag_values)
+        shared = noise_of_tasks(other, self.tasks)
+        if isinstance(other, DiagLinearOperator):
+            return self.add_diagonal(other._diag if shared is None else shared.diagonal(dim1=-2, dim2=-1))
+        if shared is not None:
+            return self._with_noise(
+                task_noise=shared if self.task_noise is None else self.task_noise + shared
+            )
         return super().__add__(other)
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
-        if not self.is_symmetric or diag.shape[-1:] not in ((), (1,), self.shape[-1:]):
+        """`diag` may also hold one variance for each task."""
+        if not self.is_symmetric or diag.shape[-1:] not in ((), (1,), (self.tasks,), self.shape[-1:]):
             return super().add_diagonal(diag)
         diag = diag if diag.ndim else diag[None]
-        return self._with_noise(diag if self.noise is None else self.noise + diag)
+        if self.noise is not None:
+            length = max(diag.shape[-1], self.noise.shape[-1])
+            diag = tile(diag, length) + tile(self.noise, length)
+        return self._with_noise(noise=diag)
 
     def mul(self, other: Any) -> LinearOperator:
         # The default goes dense if the factor has batch axes that the operator lacks.
@@ -101,7 +168,9 @@ class StructuredOperator(LinearOperator):
         return self._shape
 
     def _transpose_nonbatch(self) -> Self:
-        return self._replace(rows=self.columns, columns=self.rows)
+        outputs = self._tensors("row_outputs", "column_outputs")
+        swapped = dict(zip(outputs, reversed(outputs.values()), strict=True))
+        return self._replace(rows=self.columns, columns=self.rows, **swapped)
 
     def _expand_batch(self, batch_shape: Any) -> Self:
         rows = self.rows.expand(*self.batch_shape, -1).expand(*batch_shape, -1)
@@ -119,28 +188,43 @@ class StructuredOperator(LinearOperator):
         result = self
         if not all(isinstance(index, slice) and index == slice(None) for index in batch_indices):
             result = self._map_batch(lambda part, _: part[batch_indices], expand=True)
-        rows, noise = result.rows[..., row_index], result.noise
         on_diagonal = isinstance(row_index, slice) and isinstance(col_index, slice) and row_index == col_index
-        columns = rows if on_diagonal and result.rows is result.columns else result.columns[..., col_index]
-        if noise is not None and not on_diagonal:
-            diagonal = DiagLinearOperator(noise.expand(result.shape[:-1]))
-            whole = [slice(None)] * len(result.batch_shape)
-            block = result._replace(rows=rows, columns=columns, noise=None)
-            return block + diagonal._getitem(row_index, col_index, *whole)
-        if noise is not None and noise.shape[-1] > 1:
-            noise = noise[..., row_index]
-        return result._replace(rows=rows, columns=columns, noise=noise)
+        changes: dict[str, Any] = {}
+        for row, column in _SIDES if self.is_mixed else _SIDES[:1]:
+            first, second = result.fields[row], result.fields[column]
+            changes[row] = first[..., row_index]
+            changes[column] = changes[row] if on_diagonal and first is second else second[..., col_index]
+        sizes = zip((row_index, col_index), self.matrix_shape, strict=True)
+        is_cut = any(whole_runs(index, size, self.tasks) is None for index, size in sizes)
+        if is_cut:
+            changes["tasks"] = 1
+        noise = result.row_noise
+        if on_diagonal and not (is_cut and result.task_noise is not None):
+            return result._replace(
+                **changes, noise=noise if noise is None or noise.shape[-1] == 1 else noise[..., row_index]
+            )
+        block = result._replace(**changes, **dict.fromkeys(result._tensors("noise", "task_noise")))
+        if _are_apart(row_index, col_index, self.shape[-1], self.tasks if self.task_noise is not None else 1):
+            return block
+        whole = [slice(None)] * len(result.batch_shape)
+        return sum((part._getitem(row_index, col_index, *whole) for part in result.noises), block)
 
     def _scaled(self, factor: Tensor, *variances: str) -> Self:
         """The operator with the process's variance, and that of the named noises, times `factor` (...)."""
-        noises = {n: self.fields[n] * factor[..., None] for n in variances if self.fields.get(n) is not None}
+        noises = {
+            name: part * factor[(..., *[None] * self._EVENT_AXES[name])]
+            for name, part in self._tensors(*variances).items()
+        }
         return self._replace(**vars(self.space.scaled(factor)), **noises)
 
-    def _with_noise(self, noise: Tensor) -> Self:
-        return self._replace(noise=noise)
+    def _with_noise(self, **noises: Tensor) -> Self:
+        return self._replace(**noises)
 
     def _replace(self, **changes: Any) -> Self:
-        return type(self)(**(self.fields | changes))
+        result = type(self)(**(self.fields | changes))
+        if changes.keys() <= _SAME_PROCESS:
+            result.formula = self.formula
+        return result
 
     def _tensors(self, *names: str) -> dict[str, Tensor]:
         return {name: self.fields[name] for name in names if self.fields.get(name) is not None}
@@ -156,9 +240,30 @@ class StructuredOperator(LinearOperator):
             axes = self._EVENT_AXES[name]
             part = part[(None,) * (len(self.batch_shape) + axes - part.ndim)]
             changed[name] = change(part.expand((*self.batch_shape, *[-1] * axes)) if expand else part, axes)
-        if self.rows is self.columns:
-            changed["columns"] = changed["rows"]
+        for first, second in _SIDES:
+            if first in changed and self.fields[first] is self.fields[second]:
+                changed[second] = changed[first]
         return self._replace(**changed)
+
+
+def noise_of_tasks(noise: LinearOperator, tasks: int) -> Tensor | None:
+    """The covariance (..., T, T), if this is the noise that a multitask likelihood adds to every input."""
+    factors = noise.linear_ops if isinstance(noise, KroneckerProductLinearOperator) else []
+    if (
+        len(factors) != 2
+        or not isinstance(factors[0], ConstantDiagLinearOperator)
+        or factors[1].shape[-1] != tasks
+    ):
+        return None
+    return factors[1].to_dense() * factors[0].diag_values[..., None]
+
+
+def _are_apart(rows: Any, columns: Any, size: int, run: int) -> bool:
+    """Whether two slices have no run of rows in common."""
+    if not (isinstance(rows, slice) and isinstance(columns, slice)):
+        return False
+    (top, bottom, _), (left, right, _) = rows.indices(size), columns.indices(size)
+    return max(top, left) // run * run >= min(bottom, right)
 
 
 def same_times(first: Tensor, second: Tensor) -> bool:

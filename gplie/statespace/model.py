@@ -17,9 +17,13 @@ MOST_STATES = 128
 _SIMPLIFY = "Use fewer terms, a MaternKernel in place of an RBFKernel, or a larger tolerance= for a series."
 
 
+class TooManyStates(ValueError):
+    """A model is past `MOST_STATES`."""
+
+
 def check_size(size: int, what: str, remedy: str) -> None:
     if size > MOST_STATES:
-        raise ValueError(f"{what} needs {size} states, and the limit is {MOST_STATES}. {remedy}")
+        raise TooManyStates(f"{what} needs {size} states, and the limit is {MOST_STATES}. {remedy}")
 
 
 class Role(NamedTuple):
@@ -72,6 +76,10 @@ class StateSpace:
             drift, diffusion, initial, self.rate[..., None, None, None], self.depth, times[..., None, None]
         )
 
+    def steps_since(self, start: float | None, times: Tensor) -> SdeSteps:
+        """As `steps`, for a state that is N(0, initial) at the time `start`, or with None at all times."""
+        return (self if start is None else self.advanced(times[..., 0] - start)).steps(times)
+
     def covariance_after(self, elapsed: Tensor) -> Tensor:
         """The state's covariance (..., N, m, m) at times (..., N) since the start."""
         transition, noise = self.discretise(elapsed)
@@ -88,6 +96,10 @@ class StateSpace:
     def __add__(self, other: StateSpace) -> StateSpace:
         """The sum of two independent processes."""
         check_size(self.size + other.size, f"A sum of {self.size} and {other.size} states", _SIMPLIFY)
+        return self.beside(other)
+
+    def beside(self, other: StateSpace) -> StateSpace:
+        """The sum, for a caller that keeps a limit of its own on the number of states."""
         return StateSpace(
             _block_diagonal(self.drift, other.drift),
             _block_diagonal(self.diffusion, other.diffusion),
@@ -106,11 +118,11 @@ class StateSpace:
         """
         check_size(self.size * other.size, f"A product of {self.size} and {other.size} states", _SIMPLIFY)
         return StateSpace(
-            _kronecker(self.drift, eye(other.drift, other.size))
-            + _kronecker(eye(self.drift, self.size), other.drift),
-            _kronecker(self.diffusion, other.initial) + _kronecker(self.initial, other.diffusion),
-            _kronecker(self.initial, other.initial),
-            _kronecker(self.readout[..., None], other.readout[..., None]).squeeze(-1),
+            kronecker(self.drift, eye(other.drift, other.size))
+            + kronecker(eye(self.drift, self.size), other.drift),
+            kronecker(self.diffusion, other.initial) + kronecker(self.initial, other.diffusion),
+            kronecker(self.initial, other.initial),
+            kronecker(self.readout[..., None], other.readout[..., None]).squeeze(-1),
             self.rate + other.rate,
             self.depth + other.depth - 1,
             tuple(_product_role(first, second) for first in self.roles for second in other.roles),
@@ -163,8 +175,13 @@ def brownian(initial_variance: float | None, device: torch.device) -> StateSpace
 
 def constant(variance: Tensor) -> StateSpace:
     """A number that is drawn once, with the variance (...)."""
-    zero = variance.new_zeros(1, 1)
-    return StateSpace(zero, zero, variance[..., None, None], zero[0] + 1.0, zero[0, 0], 1, (Role(1, 0),))
+    return constants(variance[..., None, None])
+
+
+def constants(covariance: Tensor) -> StateSpace:
+    """The sum of several numbers that are drawn once, with the covariance (..., m, m)."""
+    zero = covariance.new_zeros(covariance.shape[-2:])
+    return StateSpace(zero, zero, covariance, zero[0] + 1.0, zero[0, 0], 1, (Role(1, 0),) * len(zero))
 
 
 def _product_role(first: Role, second: Role) -> Role:
@@ -174,7 +191,7 @@ def _product_role(first: Role, second: Role) -> Role:
     return Role(parity, first.derivative + second.derivative, first.is_free or second.is_free)
 
 
-def _kronecker(first: Tensor, second: Tensor) -> Tensor:
+def kronecker(first: Tensor, second: Tensor) -> Tensor:
     return (first[..., :, None, :, None] * second[..., None, :, None, :]).flatten(-4, -3).flatten(-2)
 
 

@@ -24,7 +24,8 @@ class SmallTensors(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if torch.is_tensor(tensor) and tensor.untyped_storage().nbytes() > 8 * self.limit:
+            is_dense = torch.is_tensor(tensor) and not tensor.is_sparse
+            if is_dense and tensor.untyped_storage().nbytes() > 8 * self.limit:
                 raise NotLinear(f"{function} made a tensor of shape {tuple(tensor.shape)}")
         return result
 

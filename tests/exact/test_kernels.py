@@ -137,7 +137,67 @@ def test_series_meet_their_tolerance(name, lengthscale, tolerance):
     ours.lengthscale = lengthscale
     reference.load_state_dict(ours.state_dict())
     lags = torch.zeros(1), torch.linspace(0, 9, 100)
-    assert (ours(*lags).to_dense() - reference(*lags).to_dense()).abs().max() <= tolerance
+    # A product goes through the chain, where a dense matrix would come from the formula.
+    assert (ours(*lags) @ torch.eye(100) - reference(*lags).to_dense()).abs().max() <= tolerance
+
+
+def spectral_mixture(k):
+    kernel = k.SpectralMixtureKernel(num_mixtures=4)
+    x = torch.linspace(0, 6, 15)
+    kernel.initialize_from_data(x, x.sin())
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        spectral_mixture,
+        lambda k: k.LinearKernel(),
+        lambda k: k.LinearKernel() * k.LinearKernel() + matern(k),
+        lambda k: k.LinearKernel(batch_shape=torch.Size([2])) * k.CosineKernel(),
+    ],
+)
+def test_lines_and_spectral_mixtures_equal_gpytorch(build):
+    (x, y), queries = data(12), data(4)[0] * 1.3 - 3
+    models = twins(lambda k: GP(x - 2, y, build(k)))
+    for compute in (objective, moments(queries)):
+        assert_same(*models, compute, value=1e-6)
+
+
+@pytest.mark.parametrize("name", [*EXACT, *SERIES, "brownian", "linear", "mixture"])
+def test_a_dense_matrix_comes_from_the_formula_and_equals_the_chain(name, monkeypatch):
+    more = {
+        "brownian": lambda k: k.BrownianKernel(-1.0, 2.0),
+        "linear": lambda k: k.LinearKernel(),
+        "mixture": lambda k: k.SpectralMixtureKernel(2, batch_shape=torch.Size([2])),
+    }
+    kernel, x = jiggle((EXACT | SERIES | more)[name](kernels)), data(9)[0].requires_grad_()
+    monkeypatch.setattr(gplie.operators.MarkovOperator, "_write_out", None)
+    for block in kernel(x[:4], x[4:]), kernel(x).add_jitter(0.1):
+        both = block.to_dense(), block @ torch.eye(block.shape[-1])
+        assert_close(*both)
+        weights, leaves = torch.randn_like(both[0]), [x, *kernel.parameters()]
+        slopes = (torch.autograd.grad(m, leaves, weights, True, materialize_grads=True) for m in both)
+        assert_close(*slopes, rtol=1e-5, atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_line_far_from_zero_has_its_closed_form_posterior():
+    x, queries = 1000 * torch.rand(1500) - 300, torch.linspace(-500, 900, 20)
+    model = GP(x, 0.1 * x + x.sin(), kernels.LinearKernel()).eval()
+    variance = 1 / (1 / model.covar_module.variance[0] + x @ x / model.likelihood.noise)
+    posterior = model(queries)
+    assert_close(posterior.mean, queries * variance * (x @ model.train_targets) / model.likelihood.noise)
+    assert_close(posterior.variance, queries.square() * variance, rtol=0, atol=1e-8)
+    assert_close(posterior.rsample(torch.Size([4000])).var(0), posterior.variance, rtol=0.1, atol=0)
+
+
+def test_a_subclass_with_its_own_process_inherits_no_formula():
+    class Doubled(kernels.MaternKernel):
+        def state_space(self, start=None):
+            return super().state_space(start).scaled(torch.tensor(2.0))
+
+    assert_close(Doubled()(torch.zeros(1)).to_dense(), torch.full((1, 1), 2.0))
 
 
 @pytest.mark.parametrize("name", [*EXACT, *SERIES, "ringing"])
@@ -233,6 +293,7 @@ def short_periodic():
             lambda: (kernels.BrownianKernel() * matern(kernels)).state_space(),
             "BrownianKernel and ScaleKernel",
         ),
+        (lambda: kernels.SpectralMixtureKernel(7).state_space(), "7 mixtures"),
         (lambda: kernels.RBFKernel(tolerance=0.0), "tolerance"),
         (
             lambda: convert(matern(stock) + stock.ScaleKernel(stock.RQKernel())),

@@ -8,11 +8,11 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
 from linear_operator.utils.warnings import PerformanceWarning
 from torch.testing import assert_close
 
 from gplie import kernels
-from gplie.mlls.exact import ExactMarginalLogLikelihood
 
 from .guard import stays_linear
 from .models import matern
@@ -23,7 +23,7 @@ def fitted(k, length):
     x = torch.rand(length, 1)
     y = (6 * x).sin() + 0.1 * torch.randn_like(x)
     model = SingleTaskGP(x, y, covar_module=matern(k))
-    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    fit_gpytorch_mll(gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model))
     return model
 
 
@@ -65,3 +65,15 @@ def test_large_problem_stays_linear():
     assert abs(single - torch.pi / 12) < 0.05 and (pair - torch.pi / 12).abs().min() < 0.05
     with pytest.warns(PerformanceWarning, match="outcome transform"), torch.no_grad():
         model.posterior(torch.rand(1001, 1)).rsample()
+
+
+@pytest.mark.parametrize("name", ["MaternKernel", "RBFKernel"])
+@torch.no_grad()
+def test_matheron_paths_have_the_posterior(name):
+    x, queries = torch.rand(30, 1), torch.linspace(0, 1, 7)[:, None]
+    kernel = gpytorch.kernels.ScaleKernel(getattr(kernels, name)())
+    model = SingleTaskGP(x, (6 * x).sin(), torch.full_like(x, 0.05), covar_module=kernel).eval()
+    draws, posterior = draw_matheron_paths(model, torch.Size([2000]))(queries), model.posterior(queries)
+    deviation = posterior.variance[:, 0].sqrt()
+    assert ((draws.mean(0) - posterior.mean[:, 0]).abs() < 0.15 * deviation).all()
+    assert_close(draws.std(0), deviation, rtol=0.15, atol=0)
