@@ -37,6 +37,7 @@ CLAIMS = {
     ],
     "08_head_direction": ["rms(posterior.mean) < vector_error", "0.9 < coverage < 0.99"],
     "09_prior_as_a_loss": ["errors['labels and prior'] < 0.9 * errors['labels']"],
+    "10_count_events": ["0.9 < coverage < 0.99", "error < 0.5 * spread"],
 }
 
 
