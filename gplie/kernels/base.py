@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import statespace
 from ..compiled.algebra import broadcast_shapes
 from ..compiled.derivatives import require_values
-from ..operators import LazyKernelOperator, PredictionStrategy
+from ..operators import LazyKernelOperator, PredictionStrategy, PriorOperator
 from ..operators.inputs import join_times
 from ..operators.strategy import install_strategy
 from ..operators.structured import Formula
@@ -79,7 +79,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
             return self.write_out(x1, x2, diag, **params)
         install_strategy()
         try:
-            operator = reduce(add, (term.operator(x1, x2) for term in self._terms_at(x1, x2)))
+            operator = reduce(PriorOperator.plus, (term.operator(x1, x2) for term in self._terms_at(x1, x2)))
         except NoStateSpace:
             if not self.has_adopted_part():
                 raise

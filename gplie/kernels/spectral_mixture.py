@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -10,6 +11,7 @@ import gpytorch
 from torch import Tensor
 
 from ..statespace import MOST_STATES, StateSpace, oscillator, rbf
+from ..statespace.blocks import Block
 from ..statespace.model import TooManyStates
 from . import formulas
 from .base import SERIES_TOLERANCE, Formula, StateSpaceKernel, check_tolerance, series_formula
@@ -46,7 +48,8 @@ class SpectralMixtureKernel(StateSpaceKernel, gpytorch.kernels.SpectralMixtureKe
                 f"{len(bands)} mixtures need {bands[0].size} states each, and the limit is {_MOST_STATES} in all. Use "
                 "fewer, a larger tolerance=, or a sum of OscillatorKernels, which take 2 states each."
             )
-        return reduce(StateSpace.beside, bands)
+        blocks = (Block(1, bands[0].size, is_turning=True),) * len(bands)
+        return replace(reduce(StateSpace.beside, bands), blocks=blocks)
 
     def formula(self) -> Formula | None:
         weights = self.mixture_weights[..., None, None]

@@ -16,7 +16,8 @@ from ..operators.inputs import check_precision, may_vary, require_finite
 from ..operators.outputs import Outputs, label
 from ..operators.structured import Formula
 from ..statespace import StateSpace
-from ..statespace.model import check_size, kronecker
+from ..statespace.blocks import kronecker
+from ..statespace.model import check_size
 
 _FEWER_OUTPUTS = (
     "Use fewer sites or tasks, or a time kernel with fewer states, such as a MaternKernel of low order. Time is the "

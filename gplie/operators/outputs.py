@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..compiled.algebra import block
 from ..statespace import StateSpace
-from ..statespace.model import constants, kronecker
+from ..statespace.blocks import Block, kronecker
+from ..statespace.model import constants
 
 
 class Outputs(NamedTuple):
@@ -71,7 +72,7 @@ class Outputs(NamedTuple):
             "mixing": self.weights.repeat_interleave(space.size, -1),
             "row_outputs": self.rows,
             "column_outputs": self.columns,
-            "channels": self.covariance.shape[-1],
+            "blocks": (Block(self.covariance.shape[-1], space.size),),
         }
 
 
@@ -105,7 +106,6 @@ def join_outputs(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any
         "mixing": block([[t.double()[..., own[examples], :] for t, own in zip(tables, each, strict=True)]]),
         "row_outputs": outputs[0],
         "column_outputs": outputs[-1],
-        "channels": None,
         "tasks": min(part.get("tasks", 1) for part in (first, second)),
         "is_projected": any(part.get("is_projected") for part in (first, second)),
     }

@@ -27,8 +27,12 @@ class PriorOperator(MarkovOperator):
 
     def __add__(self, other: Any) -> LinearOperator:
         other = _evaluated(other)
-        if not self._can_merge(other):
-            return super().__add__(other)
+        return self.plus(other) if self._can_merge(other) else super().__add__(other)
+
+    def plus(self, other: PriorOperator) -> PriorOperator:
+        """The sum with an operator that is known to be at the same times."""
+        if self.shape[-2:] != other.shape[-2:]:
+            raise ValueError("The terms of a sum must have the same number of outputs for each input.")
         is_mixed = self.is_mixed or other.is_mixed
         outputs = join_outputs(self.fields, other.fields) if is_mixed else {}
         total = self._merged(other, self.space + other.space, noise=self.row_noise, **outputs)
@@ -72,7 +76,9 @@ class PriorOperator(MarkovOperator):
 
     def _terms(self, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tensors = self._tensors(*self._EVENT_AXES)
-        is_plain = self.fields.get("channels") and not is_transformed(right, *tensors.values())
+        is_plain = (
+            self.is_mixed and len(self.fields["blocks"]) == 1 and not is_transformed(right, *tensors.values())
+        )
         fast = self._rotated_terms(right) if is_plain and right.shape[-1] == 1 else None
         if fast is None:
             return super()._terms(right)
@@ -94,7 +100,7 @@ class PriorOperator(MarkovOperator):
         grid = as_grid(self._pack(self.times, self.tasks), self.fields["row_outputs"].long())
         if grid is None or right.isnan().any():
             return None
-        (packing, outputs), (covariance, space) = grid, split_channels(self.space, self.fields["channels"])
+        (packing, outputs), (covariance, space) = grid, split_channels(self.space)
         weights = take_rows(self.fields["mixing"].double()[..., :: space.size], outputs)
         noise = step_noise(packing, self.tasks, self.noise, self.task_noise)
         values = packing.place(right.double(), 0.0).squeeze(-1)

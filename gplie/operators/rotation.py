@@ -11,26 +11,18 @@ from ..chain import Chain, Sites
 from ..compiled.algebra import eye
 from ..compiled.derivatives import needs_gradient
 from ..statespace import StateSpace
+from ..statespace.blocks import split_copies
 from .inputs import sort_times, take_rows
 from .observations import in_order, shared_design
 from .packing import Packing
 
 
-def split_channels(space: StateSpace, channels: int) -> tuple[Tensor, StateSpace]:
-    """The covariance of the channels and the process that each follows, from their product."""
-    size = space.size // channels
-    diffusion, initial = (
-        matrix.unflatten(-1, (channels, size)).unflatten(-3, (channels, size))
-        for matrix in (space.diffusion, space.initial)
-    )
-    covariance = (diffusion + initial).diagonal(dim1=-3, dim2=-1).sum(-1)
-    total = covariance.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
-    diffusion, initial = (
-        matrix.diagonal(dim1=-4, dim2=-2).sum(-1) / total for matrix in (diffusion, initial)
-    )
-    drift, readout, roles = space.drift[..., :size, :size], space.readout[..., :size], space.roles[:size]
-    return covariance, replace(
-        space, drift=drift, diffusion=diffusion, initial=initial, readout=readout, roles=roles
+def split_channels(space: StateSpace) -> tuple[Tensor, StateSpace]:
+    """The covariance of the channels and the process that each follows, from a state that is one block."""
+    ((copies, size, _),) = space.blocks
+    covariance, drift, diffusion, initial = split_copies(copies, space.drift, space.diffusion, space.initial)
+    return covariance, StateSpace(
+        drift, diffusion, initial, space.readout[..., :size], space.rate, space.depth, space.roles[:size]
     )
 
 

@@ -35,8 +35,7 @@ class StructuredOperator(LinearOperator):
 
     With several outputs, output p reads the state by `readout` times row p of `mixing` (..., P, m), and
     `row_outputs` and `column_outputs` say which output each row and column is. Each input then has a run of
-    T = `tasks` rows, whose noise may also have the full covariance `task_noise` (..., T, T). If the state is
-    that of one process for each of several `channels`, that is their number.
+    T = `tasks` rows, whose noise may also have the full covariance `task_noise` (..., T, T).
     """
 
     #: How many axes of each tensor follow its batch axes.
@@ -71,7 +70,7 @@ class StructuredOperator(LinearOperator):
         )
         roles: tuple[Role, ...] = fields["roles"]
         rate = rate.detach() if rate.requires_grad else rate
-        return StateSpace(drift, diffusion, initial, readout, rate, fields["depth"], roles)
+        return StateSpace(drift, diffusion, initial, readout, rate, fields["depth"], roles, fields["blocks"])
 
     @cached_property
     def is_symmetric(self) -> bool:

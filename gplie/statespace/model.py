@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..chain import Steps
 from ..compiled.algebra import block, broadcast_shapes, eye, symmetric, zeros
+from .blocks import Block, BlockSteps, block_diagonal, kronecker
 from .discretise import discretise
 from .steps import SdeSteps
 
 #: A step costs the cube of the number of states, and keeps its square in memory.
 MOST_STATES = 128
+_FEWEST_IN_BLOCKS = 10
 _SIMPLIFY = "Use fewer terms, a MaternKernel in place of an RBFKernel, or a larger tolerance= for a series."
 
 
@@ -54,6 +57,8 @@ class StateSpace:
     #: The longest run of states through which the noise passes.
     depth: int
     roles: tuple[Role, ...]
+    #: How the state falls into smaller processes, if it is known to.
+    blocks: tuple[Block, ...] = ()
 
     @property
     def size(self) -> int:
@@ -76,9 +81,17 @@ class StateSpace:
             drift, diffusion, initial, self.rate[..., None, None, None], self.depth, times[..., None, None]
         )
 
-    def steps_since(self, start: float | None, times: Tensor) -> SdeSteps:
+    def steps_since(self, start: float | None, times: Tensor) -> Steps:
         """As `steps`, for a state that is N(0, initial) at the time `start`, or with None at all times."""
-        return (self if start is None else self.advanced(times[..., 0] - start)).steps(times)
+        space = self if start is None else self.advanced(times[..., 0] - start)
+        # The blocks' steps are stored. That pays where they, and their gradients, take no more than the filter does.
+        is_sparse = (
+            self.size >= _FEWEST_IN_BLOCKS
+            and 0 < 4 * sum(part.size**2 for part in self.blocks) <= self.size**2
+        )
+        if is_sparse or any(part.is_turning for part in self.blocks):
+            return BlockSteps.through(space, times)
+        return space.steps(times)
 
     def covariance_after(self, elapsed: Tensor) -> Tensor:
         """The state's covariance (..., N, m, m) at times (..., N) since the start."""
@@ -101,13 +114,14 @@ class StateSpace:
     def beside(self, other: StateSpace) -> StateSpace:
         """The sum, for a caller that keeps a limit of its own on the number of states."""
         return StateSpace(
-            _block_diagonal(self.drift, other.drift),
-            _block_diagonal(self.diffusion, other.diffusion),
-            _block_diagonal(self.initial, other.initial),
+            block_diagonal(self.drift, other.drift),
+            block_diagonal(self.diffusion, other.diffusion),
+            block_diagonal(self.initial, other.initial),
             block([[self.readout[..., None, :], other.readout[..., None, :]]]).squeeze(-2),
             torch.maximum(self.rate, other.rate),
             max(self.depth, other.depth),
             self.roles + other.roles,
+            tuple(part for term in (self, other) for part in term.blocks or (Block(1, term.size),)),
         )
 
     def __mul__(self, other: StateSpace) -> StateSpace:
@@ -137,8 +151,8 @@ class StateSpace:
         )
         return StateSpace(
             block([[nothing, self.readout[..., None, :]], [zeros(nothing, self.size, 1), self.drift]]),
-            _block_diagonal(nothing, self.diffusion),
-            _block_diagonal(nothing + (initial_variance or 0.0), self.initial),
+            block_diagonal(nothing, self.diffusion),
+            block_diagonal(nothing + (initial_variance or 0.0), self.initial),
             torch.cat([nothing[0] + 1.0, nothing.new_zeros(self.size)]),
             self.rate,
             self.depth + 1,
@@ -189,12 +203,3 @@ def _product_role(first: Role, second: Role) -> Role:
     if first.derivative is None or second.derivative is None:
         return Role(parity)
     return Role(parity, first.derivative + second.derivative, first.is_free or second.is_free)
-
-
-def kronecker(first: Tensor, second: Tensor) -> Tensor:
-    return (first[..., :, None, :, None] * second[..., None, :, None, :]).flatten(-4, -3).flatten(-2)
-
-
-def _block_diagonal(first: Tensor, second: Tensor) -> Tensor:
-    corner = zeros(first, first.shape[-1], second.shape[-1])
-    return block([[first, corner], [corner.mT, second]])

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import gplie
 from gplie import kernels, settings
+from gplie.statespace.blocks import BlockSteps
 
 from ..compiled.test_derivatives import by_double_backward, difference, gradient, of_a_vector
 from .guard import stays_linear
@@ -260,6 +261,15 @@ def test_the_operator_is_its_matrix(name, scan):
         (slice(6), slice(3, 8)),
     ]:
         assert_close((2 * operator)[rows, columns].to_dense(), 2 * matrix[rows, columns])
+
+
+def test_a_large_state_moves_block_by_block(schedule):
+    x, y = runs(8)
+    models = twins(lambda k: Multitask(x, y, k.LCMKernel([k.MaternKernel(), k.LinearKernel()], T)))
+    assert isinstance(models[0].covar_module(x).operator._chain_through(x[:, 0])[0], BlockSteps)
+    x.requires_grad_()
+    for compute in (loss, moments(data(3)[0])):
+        assert_same(*models, compute, [x])
 
 
 def test_second_derivatives_of_a_complete_grid(scan):
