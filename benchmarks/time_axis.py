@@ -97,12 +97,12 @@ def peak_gibibytes(name):
     (model,) = models_of_outputs(gplie.kernels, 100_000)[name]
     model.step()
     with torch.no_grad():
-        assert model.eval()(model.train_inputs[0][:10_000] + 0.01).variance.isfinite().all()
+        assert model.eval()(model.train_inputs[0] + 0.01).variance.isfinite().all()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def memory():
-    print("The peak of a process that takes a step on 100,000 times and predicts 10,000 inputs, in GiB")
+    print("The peak of a process that takes a step on 100,000 times and predicts at as many, in GiB")
     for name in ("MultitaskKernel", "LCMKernel of two"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             print(f"  {name:18} {pool.submit(peak_gibibytes, name).result():.2f}")

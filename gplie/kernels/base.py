@@ -68,18 +68,14 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
             )
         return self._with_batch(statespace.to_ar(self.state_space(), dt, order))
 
-    def forward(
-        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
-    ) -> Any:
-        if last_dim_is_batch:
-            raise ValueError(
-                "last_dim_is_batch is not supported. Move that axis into the inputs' batch axes."
-            )
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Any:
         if diag:
             return self.write_out(x1, x2, diag, **params)
         install_strategy()
         try:
-            operator = reduce(PriorOperator.plus, (term.operator(x1, x2) for term in self._terms_at(x1, x2)))
+            operator = reduce(
+                PriorOperator.plus, (term.operator(x1, x2) for term in self._terms_at(x1, x2, **params))
+            )
         except NoStateSpace:
             if not self.has_adopted_part():
                 raise
@@ -90,7 +86,7 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
     def write_out(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         """The dense matrix, or its diagonal, of inputs to which `active_dims` have been applied."""
         try:
-            result = reduce(add, (term.write_out(x1, x2, diag) for term in self._terms_at(x1, x2)))
+            result = reduce(add, (term.write_out(x1, x2, diag) for term in self._terms_at(x1, x2, **params)))
         except NoStateSpace:
             if not self.has_adopted_part():
                 raise
@@ -169,7 +165,11 @@ class StateSpaceKernel(gpytorch.kernels.Kernel):
         except NoStateSpace:
             return []
 
-    def _terms_at(self, x1: Tensor, x2: Tensor) -> list[Term]:
+    def _terms_at(self, x1: Tensor, x2: Tensor, last_dim_is_batch: bool = False, **_: Any) -> list[Term]:
+        if last_dim_is_batch:
+            raise ValueError(
+                "last_dim_is_batch is not supported. Move that axis into the inputs' batch axes."
+            )
         require_values(x1, x2, *self.parameters())
         return self._terms(list(range(x1.shape[-1])))
 

@@ -168,4 +168,5 @@ def _covariance(prior: MultivariateNormal) -> PriorOperator:
 
 def _as_inputs(x: Any) -> Tensor:
     x = torch.atleast_1d(torch.as_tensor(x))
+    x = x if x.is_floating_point() else x.double()
     return x.unsqueeze(-1) if x.ndim == 1 else x

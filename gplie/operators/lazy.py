@@ -52,7 +52,7 @@ class LazyKernelOperator(Delegating, LazyEvaluatedKernelTensor):
 
     @cached_property
     def operator(self) -> LinearOperator:
-        return to_linear_operator(self._ask(self.kernel.forward, last_dim_is_batch=self.last_dim_is_batch))
+        return to_linear_operator(self._ask(self.kernel.forward))
 
     def evaluate_kernel(self) -> LinearOperator:
         # `ExactGP` evaluates the test points' block, whose sites may be too many for any state.
@@ -89,4 +89,6 @@ class LazyKernelOperator(Delegating, LazyEvaluatedKernelTensor):
 
     def _ask(self, method: Callable[..., Any], **options: Any) -> Any:
         with torch.set_grad_enabled(self._is_grad_enabled):
-            return method(self.x1, self.x2, **options, **self.params)
+            return method(
+                self.x1, self.x2, last_dim_is_batch=self.last_dim_is_batch, **options, **self.params
+            )

@@ -93,10 +93,9 @@ class PosteriorOperator(MarkovOperator):
     def _variances(self) -> Tensor:
         chain, positions = self._smooth(self.times)
         marginals, readouts = chain.marginals().flatten(0, -3), self.readouts("row")
-        # Many rows may read one step, so a copy of its matrix for each could outgrow the smoother.
-        size = (
-            max(_DOUBLES_AT_ONCE, marginals.numel()) // (self.batch_shape.numel() * marginals[0].numel()) + 1
-        )
+        # Many rows may read one step, and each takes a copy of its matrix. Each part's gradient is a whole table.
+        numbers = max(_DOUBLES_AT_ONCE, marginals.numel() * marginals.requires_grad)
+        size = numbers // (self.batch_shape.numel() * marginals[0].numel()) + 1
         readouts = readouts.expand(*readouts.shape[:-2], positions.shape[-1], -1)
         parts = zip(readouts.split(size, -2), positions.split(size, -1), strict=True)
         return torch.cat([variance_of(own, marginals[at]) for own, at in parts], -1)

@@ -294,6 +294,7 @@ def short_periodic():
             "BrownianKernel and ScaleKernel",
         ),
         (lambda: kernels.SpectralMixtureKernel(7).state_space(), "7 mixtures"),
+        (lambda: matern(kernels)(torch.rand(5, 1), last_dim_is_batch=True).to_dense(), "last_dim_is_batch"),
         (lambda: kernels.RBFKernel(tolerance=0.0), "tolerance"),
         (
             lambda: convert(matern(stock) + stock.ScaleKernel(stock.RQKernel())),

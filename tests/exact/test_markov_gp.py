@@ -196,6 +196,14 @@ def test_an_ordinary_loop_learns_in_linear_time_and_nothing_goes_stale():
     bound(model).backward()
 
 
+def test_whole_numbers_serve_as_times_and_targets():
+    x, y = torch.arange(30), torch.rand(30) < 0.5
+    whole, real = (
+        MarkovGP(*data, Logistic(), matern(kernels)) for data in ((x, y), (x.double(), y.double()))
+    )
+    assert_close(bound(whole), bound(real))
+
+
 def test_refusals_name_the_cause():
     model = build("counts", 10)
     (x,), y = model.train_inputs, model.train_targets
