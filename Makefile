@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/.package
 	$(BIN)/gplie demo
 
+# The tests' tensors are small, so a process for each core gains more than threads do.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

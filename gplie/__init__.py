@@ -25,6 +25,7 @@ _MODULES = (
     "models",
     "nn",
     "settings",
+    "testing",
 )
 _HOMES = {
     **dict.fromkeys(

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels
-from .densities import checks
+from . import checks, kernels
 from .distributions import LieProcess
-from .distributions.base import kernel_batch
+from .distributions.path import kernel_batch
 from .distributions.process import read_mean_velocity, read_noise
 from .groups import Group
 

@@ -69,16 +69,3 @@ def nees(error, covariance):
 
 def evidence(model):
     return model.log_evidence()[0]
-
-
-def assert_gradients_match(model, tolerance):
-    """Compares the evidence's gradient in each parameter with central differences, each solved afresh."""
-    evidence(model).backward()
-    for name, parameter in model.named_parameters():
-        values, differences = parameter.data.view(-1), torch.zeros(parameter.numel())
-        for i, sign in ((i, sign) for i in range(len(values)) for sign in (1, -1)):
-            values[i] += sign * 1e-2
-            with torch.no_grad():
-                differences[i] += sign * evidence(model.train()) / 2e-2
-            values[i] -= sign * 1e-2
-        assert (parameter.grad.flatten() - differences).norm() < tolerance * differences.norm(), name

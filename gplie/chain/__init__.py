@@ -6,14 +6,12 @@ The state before step 0 is zero, so b₀ and Q₀ are the first state's mean and
 """
 
 from ..compiled.prefix import prefix_scan
-from .blocks import BlockChain
 from .coupled import CoupledSteps
 from .engine import Chain, sample_deviations
 from .model import DenseSteps, SignedSites, Sites, Smoothed, Start, Steps
 from .recurrence import recur, spread
 
 __all__ = [
-    "BlockChain",
     "Chain",
     "CoupledSteps",
     "DenseSteps",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,18 +79,6 @@ class Chain:
         """The states (..., N, n, 1 or n), given the observations up to each."""
         return Start(*self._backward_pass("filtered"))
 
-    def marginals_at(self, members: Tensor, knots: Tensor) -> Tensor:
-        """Those (Q, n, n) at flat indices of the batch and of the steps, with no graph."""
-        return self._marginals[members, knots]
-
-    def links_at(self, members: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
-        """`Smoothed.gain` and `residual` there, worked out for those steps alone. It needs the sweep."""
-        return sweep.links(self._steps, self._kept_history(), members, knots)
-
-    @cached_property
-    def _marginals(self) -> Tensor:
-        return self._run("marginals")[0]
-
     def residuals(self) -> tuple[Tensor, Tensor]:
         """u = K⁻¹(z − E z) and the diagonal blocks D of K⁻¹, where K is the covariance of all observations.
 
@@ -98,15 +86,6 @@ class Chain:
         """
         residual, precision = self._backward_pass("residuals")
         return residual, precision
-
-    def filtered_at(self, members: Tensor, knots: Tensor) -> Start:
-        """The states (Q, n, 1 or n) at flat indices, given the observations up to them, with no graph."""
-        history = self._kept_history()
-        return Start(history.mean[members, knots], history.covariance[members, knots])
-
-    def lead_variances(self, count: int) -> Tensor:
-        """The diagonal (..., N, count) of the filter's covariances, for the leading states."""
-        return self._unflatten(self._kept_history().covariance).diagonal(dim1=-2, dim2=-1)[..., :count]
 
     def is_proper(self) -> Tensor:
         """Whether scalar `SignedSites` leave a posterior: by Sylvester's law, as many S as R are then negative."""

@@ -13,8 +13,8 @@ from .model import Filtered, Sites
 from .signed import solver
 
 # An update subtracts near equals when a state was far less sure before it. Raising that state's variance by its
-# rounding keeps the difference from turning negative.
-_ABOVE_ROUNDING = 1 + 2**-50
+# rounding keeps the difference from turning negative. The errors of a whole row can add up, so this is for each state.
+_ROUNDING = 2**-50
 
 
 def observe(site: Sites, matrix: Any) -> Any:
@@ -57,13 +57,17 @@ def update(mean: Any, covariance: Any, site: Sites) -> tuple[Filtered, Any, Any]
         seen = noise @ gain
         reduced = seen
         if size > rows:
-            rest = scale_diagonal(covariance[..., rows:, rows:], _ABOVE_ROUNDING)
+            rest = scale_diagonal(covariance[..., rows:, rows:], 1 + size * _ROUNDING)
             rest = rest - gain[..., :, rows:].mT @ cross[..., :, rows:]
             reduced = block([[seen], [block([[seen[..., :, rows:].mT, rest]])]])
     else:
         # Joseph's form in two stages. The second is zero but for the first's rounding, which it repairs.
-        reduced = scale_diagonal(covariance, _ABOVE_ROUNDING, site.design.shape[-1]) - gain.mT @ cross
+        reduced = scale_diagonal(covariance, 1 + size * _ROUNDING, site.design.shape[-1]) - gain.mT @ cross
         reduced = reduced - (_observe_columns(site, reduced) - gain.mT @ noise) @ gain
+        if (read := site.design.shape[-1]) < size:
+            # The second stage has repaired the columns that were read, and not the rows.
+            reduced = block([[reduced[..., :, :read].mT], [reduced[..., read:, :]]])
+        reduced = symmetric(reduced)
     filtered = Filtered(mean + gain.mT @ innovation, reduced, gain, precision, weighted)
     return filtered, innovation.mT @ weighted, pivots
 

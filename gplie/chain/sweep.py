@@ -55,25 +55,6 @@ def marginals(steps: Steps, sites: Sites, history: Filtered) -> Tensor:
     return covariances(steps, sites, history, keeps_links=False).covariance
 
 
-def links(steps: Steps, history: Filtered, members: Tensor, knots: Tensor) -> tuple[Tensor, Tensor]:
-    """`Smoothed.gain` and `residual` (Q, n, n) at flat indices, for steps that each read only their own row."""
-    last, n = history.covariance.shape[1] - 1, steps.size
-
-    def at(field: Tensor, places: Tensor) -> Tensor:
-        return field[members, places.clamp(max=field.shape[1] - 1)].unsqueeze(1)
-
-    # A field with one step serves for all, so each link reads its own as step 1.
-    following = type(steps)(*(at(field, knots + 1) for field in steps))
-    filtered, gain, residual = (
-        at(history.covariance, knots),
-        *(allocate(len(knots), 1, n, n) for _ in range(2)),
-    )
-    launch(_link, len(knots), 1, following, filtered, gain, residual)
-    is_last = knots == last
-    gain[is_last], residual[is_last] = 0.0, symmetric(filtered[is_last])
-    return gain[:, 0], residual[:, 0]
-
-
 def residuals(steps: Steps, sites: Sites, history: Filtered) -> tuple[Tensor, Tensor]:
     """u and D, which are the gradients of Σ vᵀS⁻¹v / 2 in z and of Σ log det S in R."""
     batch, length, rows, _ = sites.value.shape
@@ -198,11 +179,6 @@ def smooth_covariances(
         gain, residual = formulas.reverse(filtered[k], transition, noise, solve)
         result.gain[k], result.residual[k] = gain, residual
         result.covariance[k] = symmetric(gain @ (result.covariance[k + 1] @ gain.mT) + residual)
-
-
-def _link(length: Scalar, steps: Steps, filtered: Any, gain: Any, residual: Any) -> None:
-    transition, _, noise = steps.reader(length, None).at(length)
-    gain[0], residual[0] = formulas.reverse(filtered[0], transition, noise)
 
 
 def _adjoint(

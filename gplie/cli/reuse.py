@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ..fitting.copies import without_copies
+from ..fitting.draft import Draft
 from ..fitting.outliers import Outliers
 from ..fitting.report import outlier_rows
-from ..fitting.rows import without_copies
-from ..groups import SO3, Group
+from ..groups import SO3, Euclidean, Group
 from ..io import Trajectory
-from ..likelihoods import KnownCovarianceLikelihood, PoseLikelihood
+from ..likelihoods import KnownCovarianceLikelihood
 from ..models import Intensity, LieGP
 from ..models.clock import Clock
-from ..models.series import Series
+from ..models.inputs import read_sensor
+from ..models.rows import same_rows
 from ..saving import load, save
 from .inputs import parts_of
 
@@ -43,31 +46,39 @@ def reuse(
     """Takes the place of `gplie.fit`. On the recording that it was fitted to, it is the saved model itself."""
     saved = _load_for(path, joints, group).to(poses.device)
     likelihood = saved.likelihood if covariance is None else KnownCovarianceLikelihood(group, covariance)
-    series = Series.read(times, poses, likelihood, _SECONDS)
-    series = series._replace(values=without_copies(series))
-    if covariance is None and saved.recording.clock == _SECONDS and series.matches(saved.recording.series[0]):
+    sensor = read_sensor(times, poses, likelihood, _SECONDS, must_have_rows=True)
+    sensor = replace(sensor, readings=without_copies(sensor))
+    if covariance is None and saved.clock == _SECONDS and same_rows(sensor, saved.sensors[0]):
         return saved
-    if covariance is None and likelihood.site_arguments()[0].shape[-3] > 1:
+    if covariance is None and likelihood.extent(sensor.times.shape).rows > 1:
         raise ValueError(
             f"{path} has the noise of its own poses only. Give --known-noise, or fit without it."
         )
-    model = LieGP(*series, likelihood, saved.covar_module, saved.mean_velocity, saved.prior_group)
-    if saved.intensity is not None:
+    prior = saved.prior
+    if prior.intensity is not None:
         # Its bursts were at the other recording's times, so only their mean power carries over.
-        level = saved.intensity.log_levels.detach().exp().mean(-2, keepdim=True).log()
-        model.intensity = Intensity(torch.zeros(1, device=poses.device), level)
-    if model.batch_shape != poses.shape[:-2]:
+        level = prior.intensity.log_levels.detach().exp().mean(-2, keepdim=True).log()
+        prior = prior._replace(intensity=Intensity(torch.zeros(1, device=poses.device), level))
+    draft = Draft.of(prior, sensor)
+    if draft.batch != poses.shape[:-2]:
         raise ValueError(
-            f"{path} has hyperparameters for a batch of shape {tuple(model.batch_shape)}, not for one series."
+            f"{path} has hyperparameters for a batch of shape {tuple(draft.batch)}, not for one series."
         )
-    _set_outliers_aside(model, series)
+    # A robust likelihood would explain an outlier away, so poses are judged under its narrow part.
+    narrow = draft.with_sensor(likelihood=KnownCovarianceLikelihood(group, likelihood.law().covariance))
+    outliers = Outliers(narrow)
+    kept = outliers.settle(outliers.left_out_of(narrow)).sensors[0]
+    model = LieGP.of(_SECONDS, (replace(kept, likelihood=likelihood),), prior, torch.float64)
+    model.fit_report = {"outliers": outlier_rows(outliers.by_row)}
     return model.eval()
 
 
 def _load_for(path: Path, joints: Sequence[str], group: Group) -> LieGP:
     """The file's model of these joints, or of a plain trajectory if there are none."""
-    saved = load(path, companion=_TRANSLATIONS if joints and group != SO3() else None)
-    if saved.group != group or not isinstance(saved.likelihood, PoseLikelihood):
+    saved = load(path)
+    if joints and saved.group == SO3() and group == Euclidean(3):
+        saved = load(path, companion=_TRANSLATIONS)
+    if saved.group != group or not saved.likelihood.reads_poses:
         raise ValueError(
             f"{path} is not a model of poses in {group}: it has a {type(saved.likelihood).__name__} on {saved.group}."
         )
@@ -75,15 +86,3 @@ def _load_for(path: Path, joints: Sequence[str], group: Group) -> LieGP:
     if own != list(joints):
         raise ValueError(f"{path} is a model of a skeleton with other joints: {', '.join(own)[:200]}.")
     return saved.double().eval()
-
-
-@torch.no_grad()
-def _set_outliers_aside(model: LieGP, series: Series) -> None:
-    """As a fit does, but with the hyperparameters fixed."""
-    likelihood = model.likelihood
-    # A robust likelihood would explain an outlier away, so poses are judged under its narrow part.
-    model.likelihood = KnownCovarianceLikelihood(model.group, likelihood.site_arguments()[0])
-    outliers = Outliers(*series, model.observations)
-    model.set_train_data(series.times, outliers.kept)
-    outliers.settle(model)
-    model.likelihood, model.fit_report = likelihood, {"outliers": outlier_rows(outliers.by_row)}

@@ -14,7 +14,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-from ..densities import wrapped_log_density
+from ..distributions.wrapped import wrapped_log_density
 from ..groups import SO3, Circle, Group, Torus
 from ..io.encoding import Encoding
 

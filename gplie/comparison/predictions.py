@@ -75,7 +75,7 @@ def predict(model: LieGP, split: Split) -> dict[str, Gaussian]:
 
 def _pasts(model: LieGP, split: Split) -> LieGP:
     """The model on a batch of series, each of which ends at a forecast's origin."""
-    times, values = model.recording.series[0]
+    times, values = model.sensors[0].times, model.sensors[0].readings
     origins = split.tasks["forecast"].origins
     length = min(int(origins.max()) + 1, _POSES_IN_ALL_PASTS // len(origins))
     rows = origins[:, None] + torch.arange(1 - length, 1, device=origins.device)

@@ -10,12 +10,12 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from ..densities.checks import whole_number
+from ..checks import whole_number
 from ..groups import Group
 from ..inference import ConvergenceError
 from ..likelihoods import WrappedGaussianLikelihood
 from ..models.clock import Clock
-from ..models.series import Series
+from ..models.inputs import read_sensor
 from .priors import Priors
 from .scores import score, summarise
 from .split import FEWEST_FOLDS, Split
@@ -50,9 +50,8 @@ def compare(
         folds: into how many stretches of time the scores are divided, at most.
         progress: False hides the progress bar, which shows on standard error when the work is long.
     """
-    seconds, values = Series.read(
-        times, poses, WrappedGaussianLikelihood(group), Clock.starting_at(times, time_unit)
-    )
+    sensor = read_sensor(times, poses, WrappedGaussianLikelihood(group), Clock.starting_at(times, time_unit))
+    seconds, values = sensor.times, sensor.readings
     if seconds.ndim > 1:
         raise ValueError(f"compare takes one series, got a batch of shape {tuple(seconds.shape[:-1])}.")
     is_valid = ~values.isnan().any(-1)

@@ -160,3 +160,25 @@ class _Refusal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
         raise RuntimeError(_FIRST_ORDER.format(ctx.what, "a derivative of its gradient is"))
+
+
+def graph_on_demand(what: str, results: Results, again: Callable[[], Results], *sources: Tensor) -> Results:
+    """Results that hold no graph. A backward pass calls `again` for the same ones with a graph to the sources."""
+    require_reverse_mode(what, *sources)
+    if not needs_gradient(*sources):
+        return results
+    return first_order_only(what, *_OnDemand.apply(results, again, *sources))
+
+
+class _OnDemand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Results, again: Callable[[], Results], *sources: Tensor) -> Results:
+        ctx.again, ctx.sources = again, sources
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *to_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        with torch.enable_grad():
+            results = ctx.again()
+        return None, None, *pull_through(results, to_results, ctx.sources, ctx.needs_input_grad[2:])

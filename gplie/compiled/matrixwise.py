@@ -15,7 +15,7 @@ from .memory import allocate
 from .trace import Scalar, loop
 
 
-class Rows(NamedTuple):
+class Lookup(NamedTuple):
     """Stands for `table[index]`, which compiled code reads in place. The table is (K, rows, columns)."""
 
     table: Any
@@ -25,15 +25,15 @@ class Rows(NamedTuple):
         return self.table.index_select(0, self.index.flatten()).view(*self.index.shape, *self.table.shape[1:])
 
 
-def map_matrices(formula: Callable[..., Any], *arguments: Tensor | Rows) -> tuple[Tensor, ...]:
+def map_matrices(formula: Callable[..., Any], *arguments: Tensor | Lookup) -> tuple[Tensor, ...]:
     """`formula(*arguments)`, compiled where no gradient is needed. Leading axes broadcast to the first's."""
-    tensors = [a.table if isinstance(a, Rows) else a for a in arguments]
+    tensors = [a.table if isinstance(a, Lookup) else a for a in arguments]
     if not can_compile(*tensors) or needs_gradient(*tensors):
-        return formula(*(a.gathered() if isinstance(a, Rows) else a for a in arguments))
+        return formula(*(a.gathered() if isinstance(a, Lookup) else a for a in arguments))
     batch = tensors[0].shape[:-2]
 
-    def flat(argument: Tensor | Rows) -> Any:
-        if isinstance(argument, Rows):
+    def flat(argument: Tensor | Lookup) -> Any:
+        if isinstance(argument, Lookup):
             # As a single step, so that the launcher neither checks its length nor shares it out.
             return _Table(argument.table.contiguous()[None, :1], argument.index.reshape(1, -1, 1, 1).double())
         return argument.expand(*batch, -1, -1).reshape(1, batch.numel(), *argument.shape[-2:])

@@ -32,6 +32,10 @@ class Packed(NamedTuple):
         """Outside a program: the whole matrices (Q, size, size) at flat indices."""
         return self.folds[members, knots].flatten(-2)[:, _places(self.size)]
 
+    def put(self, knot: int, matrices: Tensor) -> None:
+        """Outside a program: writes one knot's matrices (B, size, size)."""
+        self.folds[:, knot].flatten(-2)[:, _places(self.size)] = symmetric(matrices)
+
     def diagonal(self, count: int) -> Tensor:
         """Outside a program: the first diagonal entries (B, K, count) of all."""
         return self.folds.flatten(-2)[..., _places(self.size).diagonal()[:count]]

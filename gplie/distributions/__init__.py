@@ -1,7 +1,8 @@
 """Laws of elements and of paths on a group, as torch distributions."""
 
-from ..densities import HeatKernel, WrappedNormal
 from .autoregressive import LieAutoregressive
+from .heat_kernel import HeatKernel
 from .process import LieProcess
+from .wrapped_normal import WrappedNormal
 
 __all__ = ["HeatKernel", "LieAutoregressive", "LieProcess", "WrappedNormal"]

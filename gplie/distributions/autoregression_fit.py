@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..densities import wrapped_log_density
 from ..groups import Group
 from .autoregression import innovations
+from .wrapped import wrapped_log_density
 
 # Each round whitens the problem about the last one's answer, so that few iterations are left to do.
 _ROUNDS = 3

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..statespace.arma import to_ar_table
-from .base import Increments
+from .path import Increments
 
 # A free state's share of the first increment's variance, relative to the rest. Forecasts from enough
 # earlier increments do not depend on it, and a larger one would cost them digits.

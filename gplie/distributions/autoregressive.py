@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import checks
 from ..compiled.algebra import square_root, symmetric
-from ..densities import checks, wrapped_log_density
 from ..groups import Group
 from .autoregression import innovations, lagged, propagate
 from .autoregression_fit import least_squares, maximum_likelihood
 from .autoregression_kernel import free_steps, predictors
-from .base import Increments, PathDistribution, kernel_batch
+from .path import Increments, PathDistribution, kernel_batch
+from .wrapped import wrapped_log_density
 
 
 class LieAutoregressive(PathDistribution):

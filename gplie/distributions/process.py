@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import checks
 from ..chain import Chain, Sites
-from ..densities import checks
 from ..groups import Group
-from ..inference import Observations, Prior, Sensor, Solver
-from ..likelihoods import PoseLikelihood, Site
-from .base import Increments, PathDistribution, kernel_batch
+from ..inference import Frame, PoseNoise, Problem, Process, Sensor, Splits, Timeline, solve
+from ..inference.indexing import take
+from .path import Increments, PathDistribution, kernel_batch
 from .simulation import simulate
 
 
@@ -71,45 +71,35 @@ class LieProcess(PathDistribution):
         group, batch = self.group, torch.broadcast_shapes(value.shape[:-2], self.batch_shape)
         if not batch.numel():
             return value.new_zeros(batch)
-        poses = value.expand(*batch, -1, -1).reshape(-1, *self.event_shape)
-        times = self.times.expand(*batch, -1).reshape(len(poses), -1)
-        arguments: tuple[Tensor, ...] = ()
-        if self.noise is not None:
-            arguments = (self.noise.expand(*batch, group.dim).reshape(-1, 1, group.dim).diag_embed(),)
-        sensors = [Sensor(_KnownNoise(group), poses, arguments)]
-        # The guess keeps its graph: the width of a free first velocity is taken from it.
-        data = Observations.merge(group, [times], sensors, poses)
-        prior = Prior.build(group, self.kernel.state_space(), self.mean_velocity, batch, data)
-        if self.noise is None:
-            return _noise_free(prior, data).view(batch)
-        return (
-            Solver(replace(data, guess=data.guess.detach())).solve(prior, sensors).log_evidence().view(batch)
+        variances = value.new_ones(1) if self.noise is None else self.noise
+        covariance = variances.expand(*variances.shape[:-1], group.dim).diag_embed().unsqueeze(-3)
+        sensor = Sensor(self.times, value, None, value).flat(batch, PoseNoise(covariance, is_diagonal=True))
+        timeline = Timeline.merge(group, [sensor])
+        # The density is a function of the poses here, also through the width of a free first velocity.
+        followed = replace(
+            timeline, guess=take(sensor.readings, take(timeline.knots.row, timeline.knots.last_real))
         )
+        process = Process.build(self.kernel.state_space(), self.mean_velocity, batch, followed, [None])
+        if self.noise is None:
+            return _noise_free(process, followed).view(batch)
+        problem = Problem(Frame(group, group), process, (sensor,), timeline, timeline.knots)
+        return solve(problem, Splits.LOST_GAPS).log_evidence().view(batch)
 
 
-class _KnownNoise(PoseLikelihood):
-    """Gaussian noise whose covariance is the site's argument."""
-
-    has_moving_curvature = False
-
-    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        return self.gaussian_site(pose, observed, arguments[0])
-
-
-def _noise_free(prior: Prior, data: Observations) -> Tensor:
+def _noise_free(process: Process, timeline: Timeline) -> Tensor:
     """The increments add up to x, which each axis's filter observes exactly."""
-    knots, group = data.knots, prior.group
+    knots, group = timeline.knots, process.group
     is_scored = knots.sensor >= 0
     is_scored[:, 0] = False
     if (is_scored & (knots.steps == 0)).any():
         raise ValueError("times repeat, and two poses at one time have no density. Give noise=, or drop one.")
-    if not prior.space.diffusion.flatten(-2).any(-1).all():
+    if not process.space.diffusion.flatten(-2).any(-1).all():
         raise ValueError("A few poses fix a path of this kernel, so it has no density. Give noise=.")
-    x = (data.moves - prior.mean_velocity[:, None] * knots.steps[..., None]).cumsum(1)
+    x = (timeline.moves - process.mean_velocity[:, None] * knots.steps[..., None]).cumsum(1)
     observed = torch.where(is_scored[..., None], x, torch.nan).mT[..., None, None]
-    chain = Chain(prior.space.steps(knots.times[:, None]), Sites(None, observed, x.new_zeros(1, 1, 1)))
+    chain = Chain(process.space.steps(knots.times[:, None]), Sites(None, observed, x.new_zeros(1, 1, 1)))
     density = chain.log_likelihood().sum(-1)
-    return density if group.is_abelian else density - group.log_det_jacobian(data.moves).sum(-1)
+    return density if group.is_abelian else density - group.log_det_jacobian(timeline.moves).sum(-1)
 
 
 def read_noise(group: Group, noise: Any, device: Any) -> Tensor:

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from ..chain import recur
 from ..compiled.algebra import square_root
 from ..groups import Group
-from ..inference.prior import factor_mask
-from .base import Increments
+from ..inference.geometry import factor_mask
+from .path import Increments
 
 # The most variance that a rotation may gain in one fine step, in rad². One Exp a step then leaves the
 # path's variances wrong by about a twelfth of this, relatively.

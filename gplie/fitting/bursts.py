@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..chain import Chain, Sites
-from ..inference import Observations
+from ..inference import Timeline
+from ..inference.geometry import like_axes
 from ..inference.indexing import positions
-from ..inference.observations import like_axes
-from ..inference.prior import interpolate_levels
+from ..inference.process import interpolate_levels
 from ..models import Intensity
 from ..statespace import matern
 from .sketch import Sketch
@@ -41,16 +41,16 @@ class _Levels(NamedTuple):
 
 
 def learn_intensity(sketch: Sketch) -> None:
-    """Gives the sketch's model an intensity and refits the kernel under it, if that raises the evidence."""
-    model, data = sketch.model, sketch.stretches.unrolled.data
-    if data.count.max() < _FEWEST_POSES:
+    """Gives the sketch's draft an intensity and refits the kernel under it, if that raises the evidence."""
+    timeline = sketch.stretches.unrolled.timeline
+    if timeline.count.max() < _FEWEST_POSES:
         return
-    times, like = _nodes(data), like_axes(data.group, data.guess)
-    nothing = times.new_zeros(len(times), data.group.dim, times.shape[1])
+    times, like = _nodes(timeline), like_axes(timeline.group, timeline.guess)
+    nothing = times.new_zeros(len(times), timeline.group.dim, times.shape[1])
     shared = own = _Levels(nothing, nothing, nothing[..., 0] + _FIRST_VARIANCE, nothing[..., 0])
 
     def levels_at_knots(levels: Tensor) -> Tensor:
-        return interpolate_levels(times, levels.mT, data.knots.middles)
+        return interpolate_levels(times, levels.mT, timeline.knots.middles)
 
     def measure(levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The log-evidence (B,), and at each node the kicks' squared size and their effective number."""
@@ -63,7 +63,7 @@ def learn_intensity(sketch: Sketch) -> None:
         return -0.5 * (terms.detach().sum(-1) * is_live).sum(1), -size, number.clamp(min=0)
 
     whole = sketch.stretches.unrolled.stretches()
-    is_live = sketch.stretches.unrolled.is_moving & (data.count >= _FEWEST_POSES)[:, None]
+    is_live = sketch.stretches.unrolled.is_moving & (timeline.count >= _FEWEST_POSES)[:, None]
     steady, size, number = measure(nothing)
     duration = times[:, -1:] - times[:, :1]
     timescale = (_KICKS * duration / (number.sum(-1) @ like)).minimum(duration)
@@ -92,7 +92,8 @@ def learn_intensity(sketch: Sketch) -> None:
     levels = torch.where(is_end, level_ahead(levels, average), levels)
     levels = levels.masked_fill(~is_live[..., None], 0.0)
     sketch.levels, by_node = levels_at_knots(levels), levels.mT.reshape(*sketch.batch, *levels.mT.shape[1:])
-    model.intensity = Intensity(times.view(*sketch.batch, -1), by_node).requires_grad_(False)
+    intensity = Intensity(times.view(*sketch.batch, -1), by_node).requires_grad_(False)
+    sketch.draft = sketch.draft.with_prior(intensity=intensity)
 
 
 def level_ahead(last: Tensor, average: Tensor) -> Tensor:
@@ -100,9 +101,9 @@ def level_ahead(last: Tensor, average: Tensor) -> Tensor:
     return torch.logaddexp(last, average.log()) - math.log(2)
 
 
-def _nodes(data: Observations) -> Tensor:
+def _nodes(timeline: Timeline) -> Tensor:
     """Times (B, J) a few steps apart, with a few in each gap. A shorter series repeats its last."""
-    steps = data.knots.steps / (_STEPS_A_NODE * data.typical_step[:, None])
+    steps = timeline.knots.steps / (_STEPS_A_NODE * timeline.typical_step[:, None])
     # Where steps are uneven, the nodes follow the rows and not the clock.
     steps = torch.where(steps > 1, steps.clamp(max=_NODES_IN_A_GAP), (steps > 0) / _STEPS_A_NODE)
     progress = steps.cumsum(1)
@@ -111,7 +112,11 @@ def _nodes(data: Observations) -> Tensor:
     wanted = fractions.clamp(max=1.0) * progress[:, -1:]
     right = torch.searchsorted(progress, wanted).clamp(max=steps.shape[1] - 1)
     short = ((progress.gather(1, right) - wanted) / steps.gather(1, right)).nan_to_num(0.0)
-    return (data.knots.times.gather(1, right) - short * data.knots.steps.gather(1, right)).cummax(1).values
+    return (
+        (timeline.knots.times.gather(1, right) - short * timeline.knots.steps.gather(1, right))
+        .cummax(1)
+        .values
+    )
 
 
 def _smooth(times: Tensor, target: Tensor, weight: Tensor, timescale: Tensor, last: _Levels) -> _Levels:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from ..models import LieGP
+from ..models.hyperparameters import learned
 from ..models.summary import describe
+from .draft import Draft
 from .priors import candidates
 from .sketch import Sketch, Tick
-from .starts import learned
 from .unrolled import Stretches
 
 _POSES_A_PARAMETER = 8
@@ -21,18 +21,17 @@ _STEADY_LAG = 15
 
 
 def choose_kernel(
-    model: LieGP, axes: torch.Size, stretches: Stretches, tick: Tick
+    draft: Draft, axes: torch.Size, stretches: Stretches, tick: Tick
 ) -> tuple[Sketch, dict[str, float]]:
-    """Gives the model the best candidate. Also returns each one's log-evidence, less the winner's."""
-    data = stretches.unrolled.data
-    poses_a_problem = int(data.count.sum()) / axes[:-1].numel()
-    most_states = max((_MOST_ENTRIES / int(data.count.max())) ** 0.5 / axes[-1], _SMALLEST_KERNEL)
+    """The sketch of the best candidate. Also returns each one's log-evidence, less the winner's."""
+    timeline = stretches.unrolled.timeline
+    poses_a_problem = int(timeline.count.sum()) / axes[:-1].numel()
+    most_states = max((_MOST_ENTRIES / int(timeline.count.max())) ** 0.5 / axes[-1], _SMALLEST_KERNEL)
     sketches, scores = [], []
     for kernel in candidates(axes):
         size, parameters = kernel.state_space().increments().size, len(learned(kernel))
         if size <= most_states and parameters <= max(poses_a_problem / _POSES_A_PARAMETER, 2):
-            model.covar_module = kernel.to(data.guess)
-            sketches.append(Sketch(model, stretches, tick))
+            sketches.append(Sketch(draft.with_prior(kernel=kernel.to(timeline.guess)), stretches, tick))
             scores.append(float(sketches[-1].log_evidence.sum()) - _PRICE_OF_A_STATE * size)
     ranked = sorted(zip(scores, sketches, strict=True), key=lambda pair: -pair[0])
     best, winner = ranked[0]
@@ -42,12 +41,12 @@ def choose_kernel(
 
 def choose_mean_velocity(sketch: Sketch) -> None:
     """Gives each axis its average velocity as a mean, where that is worth the price of a parameter."""
-    model, unrolled = sketch.model, sketch.stretches.unrolled
-    is_step = (unrolled.place_in_run > 0) & unrolled.data.is_anchor
+    unrolled = sketch.stretches.unrolled
+    is_step = (unrolled.place_in_run > 0) & unrolled.timeline.is_anchor
     moves = (
         torch.diff(unrolled.path, dim=1, prepend=unrolled.path[:, :1]).nan_to_num(0.0) * is_step[..., None]
     )
-    elapsed = (unrolled.data.knots.steps * is_step).sum(1, keepdim=True).expand(-1, moves.shape[-1])
+    elapsed = (unrolled.timeline.knots.steps * is_step).sum(1, keepdim=True).expand(-1, moves.shape[-1])
     square, duration = unrolled.move(_STEADY_LAG)
 
     def pooled(values: torch.Tensor) -> torch.Tensor:
@@ -58,6 +57,7 @@ def choose_mean_velocity(sketch: Sketch) -> None:
     is_steady &= pooled(unrolled.is_moving) > 0
     if not is_steady.any():
         return
-    model.mean_velocity = velocity * is_steady
+    sketch.draft = sketch.draft.with_prior(mean_velocity=velocity * is_steady)
     price = 0.5 * sketch.count.flatten().clamp(min=1).log() + 1
-    model.mean_velocity = velocity * sketch.search_again(is_steady.flatten(), price).view_as(velocity)
+    is_worth_it = sketch.search_again(is_steady.flatten(), price).view_as(velocity)
+    sketch.draft = sketch.draft.with_prior(mean_velocity=velocity * is_worth_it)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..inference.indexing import outer
+from ..models.coordinates import Coordinates, coordinate, is_logarithmic
 from ..models.hyperparameters import Hyperparameter
 from .bfgs import Objective
-from .coordinates import Coordinates, coordinate, is_logarithmic
 
 # The standard deviation of a positive value's logarithm about its start, and the furthest that it may go.
 _WIDTHS = {"noise": 2.0, "lengthscale": 2.0, "period_length": 2.0, "quality_factor": 1.5}

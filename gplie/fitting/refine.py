@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..inference import ConvergenceError, Solver, lay_out
+from ..inference import ConvergenceError, Splits, WarmSolver, lay_out
 from ..mlls.lie import log_prior
 from ..models import LieGP
-from ..models.hyperparameters import series_shape
+from ..models.coordinates import Coordinates, is_logarithmic
+from ..models.hyperparameters import learned
 from .bfgs import Minimum, Objective, minimise
-from .coordinates import Coordinates, is_logarithmic
+from .draft import Draft
 from .hyperprior import Hyperprior
-from .sketch import Sketch, Tick
-from .starts import learned
+from .sketch import Sketch, Tick, learned_noise
+from .unrolled import Unrolled
 
 # The gain in log-evidence, in all and for each pose, that is not worth another step.
 _TOLERANCE = 0.01
@@ -30,36 +32,37 @@ _NUDGE = 1e-3
 
 def train(model: LieGP) -> LieGP:
     """Maximises any model's evidence from its present hyperparameters, and returns it in eval mode."""
+    model.train()
     with torch.enable_grad():
-        refine(model.train(), None, lambda: None)
+        refine(Draft.of(model.prior, *(own.map(Tensor.detach) for own in model.sensors)), None, lambda: None)
     model.fit_report = {}
     return model.eval()
 
 
-def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
+def refine(draft: Draft, sketch: Sketch | None, tick: Tick) -> None:
     """Lays the knots and windings again if the fit moves them. A sketch lends its hyperprior and curvature."""
-    parameters, batch = learned(model), model.batch_shape
-    if not parameters:
+    modules, batch = draft.modules(), draft.batch
+    if not (parameters := learned(modules)):
         return
-    shapes = {series_shape(each.module) for each in parameters}
-    problems = shapes.pop() if len(shapes) == 1 else torch.Size()
-    coordinates, data = Coordinates(parameters, problems.numel()), model.observations
-    count = data.count.view(batch).sum_to_size(problems).flatten()
+    coordinates, problems = Coordinates.by_series(parameters)
+    count = draft.timeline.count.view(batch).sum_to_size(problems).flatten()
     hyperprior = Hyperprior.around(coordinates)
     curvature = torch.diag_embed(torch.full_like(hyperprior.centre, _CAUTIOUS)) / count.view(-1, 1, 1)
     tolerance, most = torch.full_like(curvature[:, 0, 0], _TOLERANCE), _MOST_EVALUATIONS
     if sketch is not None:
         hyperprior, curvature, is_complete = _carry_over(sketch, coordinates, hyperprior, curvature)
+        hyperprior = _with_most_noise(hyperprior, coordinates, draft)
         if is_complete:
-            states = model.group.dim * model.assemble()[0].space.size
+            states = draft.problem().state.size
             most = min(max(int(_WORK / int(count.sum()) / states**2), _AFTER_A_SKETCH[0]), _AFTER_A_SKETCH[1])
             tolerance = tolerance + _TOLERANCE_A_POSE * count
     owner = torch.arange(problems.numel(), device=count.device).view(problems).expand(batch).flatten()
     safe: Tensor | None = None
+    solver = WarmSolver(hold_knots=True)
 
     def loss() -> Tensor:
-        evidence = model.log_evidence()[0].sum_to_size(problems)
-        return -(evidence + log_prior(model, evidence).sum_to_size(problems)).flatten()
+        evidence = solver.log_evidence(draft.problem()).view(batch).sum_to_size(problems)
+        return -(evidence + log_prior(modules, evidence).sum_to_size(problems)).flatten()
 
     def objective(point: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         """A series that fails to converge rejects only its own problem's step."""
@@ -79,9 +82,9 @@ def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
                 return losses.masked_fill(is_failed, math.inf), gradient
 
     def descend(curvature: Tensor) -> Minimum:
-        nonlocal safe
+        nonlocal safe, solver
         safe, bounds = None, (hyperprior.lower, hyperprior.upper)
-        model.solver = Solver(data, hold_knots=True)
+        solver = WarmSolver(hold_knots=True)
         result = minimise(
             hyperprior.added_to(objective), coordinates.read(), curvature, bounds, tolerance, most
         )
@@ -91,14 +94,28 @@ def refine(model: LieGP, sketch: Sketch | None, tick: Tick) -> None:
     if sketch is None:
         curvature = _probe_plain_values(coordinates, objective, curvature)
     best = descend(curvature)
-    assert model.solver is not None and model.solver.reference is not None
+    assert solver.knots is not None
     with torch.no_grad():
-        used, fresh = model.solver.reference.knots, lay_out(*model.assemble(), model.solver.splits).knots
+        used, fresh = solver.knots, lay_out(draft.problem(), Splits.LOST_GAPS)[0]
     if not (torch.equal(used.times, fresh.times) and torch.equal(used.is_split, fresh.is_split)):
         again = descend(best.curvature)
         # A split changes what the evidence is of, so only fits with the same splits can be compared.
         is_kept = (again.loss > best.loss) & (used.is_split.sum() == fresh.is_split.sum())
         coordinates.write(torch.where(is_kept[:, None], best.point, again.point))
+
+
+def _with_most_noise(hyperprior: Hyperprior, coordinates: Coordinates, draft: Draft) -> Hyperprior:
+    noise = learned_noise(draft.likelihood)
+    if noise is None or not is_logarithmic(noise):
+        return hyperprior
+    # The noise is in the body frame, whatever the prior's.
+    most = Unrolled(replace(draft.timeline, group=draft.likelihood.group)).most_noise.view(*draft.batch, -1)
+    most = most.sum_to_size(noise.raw.shape) / (most.numel() / noise.raw.numel())
+    upper = [
+        part.minimum(most.log()) if each.raw is noise.raw else part
+        for each, part in zip(coordinates.parameters, coordinates.split(hyperprior.upper), strict=True)
+    ]
+    return hyperprior._replace(upper=coordinates.join(upper).maximum(hyperprior.lower))
 
 
 def _probe_plain_values(coordinates: Coordinates, objective: Objective, curvature: Tensor) -> Tensor:

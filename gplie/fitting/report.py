@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..models.coordinates import is_logarithmic
 from ..models.hyperparameters import hyperparameters
-from .coordinates import is_logarithmic
+from .draft import Draft
 from .sketch import Sketch
 
 # Like axes count as sharing a value if their logarithms are found to be this close.
@@ -21,10 +22,10 @@ def outlier_rows(is_out: Tensor) -> list[Any]:
     return [outlier_rows(part) for part in is_out]
 
 
-def estimates(sketch: Sketch) -> dict[str, dict[str, list[Any]]]:
+def estimates(sketch: Sketch, draft: Draft) -> dict[str, dict[str, list[Any]]]:
     """For each positive hyperparameter: its value, its logarithm's standard error, and whether it is shared."""
     coordinates, prior = sketch.coordinates, sketch.hyperprior
-    names = {id(each.raw): each.name for each in hyperparameters(sketch.model)}
+    names = {id(each.raw): each.name for each in hyperparameters(draft.modules())}
     errors = sketch.covariance.diagonal(dim1=1, dim2=2).sqrt()
     # A value against a bound, or on an axis at rest, was not set by the data.
     errors = errors.masked_fill(coordinates.read() < prior.lower + 1e-3, 0.0)

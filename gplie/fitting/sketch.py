@@ -1,24 +1,25 @@
-"""Fits a model's kernel and noise to its unrolled path, at a hundredth of the cost on the group."""
+"""Fits a draft's kernel and noise to its unrolled path, at a hundredth of the cost on the group."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..compiled.algebra import eye, symmetric
-from ..inference.observations import like_axes
-from ..likelihoods import PoseLikelihood, WrappedGaussianLikelihood
-from ..models import LieGP
-from ..models.hyperparameters import Hyperparameter, axes_shape, is_duration, series_shape
+from ..inference.geometry import like_axes
+from ..likelihoods import WrappedGaussianLikelihood
+from ..models.coordinates import Coordinates, coordinate, is_logarithmic
+from ..models.hyperparameters import Hyperparameter, axes_shape, is_duration, learned, series_shape
 from .bfgs import minimise
-from .coordinates import Coordinates, coordinate, is_logarithmic
+from .draft import Draft
 from .hyperprior import Hyperprior
-from .starts import assign, learned, start_kernel
+from .starts import assign, start_kernel
 from .trials import Trials, takes_more_axes
 from .unrolled import Stretches
 
@@ -41,15 +42,15 @@ Tick = Callable[[], object]
 
 
 class Sketch:
-    """The fit of the kernel that the model has when this is made. Its results are written into the model.
+    """The fit of a draft's kernel and noise. Its results are written into those modules.
 
     Each axis of each series is a problem of its own, unless a parameter is shared between them.
     """
 
-    def __init__(self, model: LieGP, stretches: Stretches, tick: Tick) -> None:
-        self.model, self.kernel, self.stretches, self._tick = model, model.covar_module, stretches, tick
-        self.batch, self.axes = model.batch_shape, torch.Size([*model.batch_shape, model.group.dim])
-        noise = _noise_of(model)
+    def __init__(self, draft: Draft, stretches: Stretches, tick: Tick) -> None:
+        self.draft, self.kernel, self.stretches, self._tick = draft, draft.prior.kernel, stretches, tick
+        self.batch, self.axes = draft.batch, torch.Size([*draft.batch, draft.prior.group.dim])
+        noise = _noise_of(draft)
         self._noise = noise if isinstance(noise, Hyperparameter) else None
         parameters = learned(self.kernel)
         if self._noise is not None:
@@ -59,7 +60,7 @@ class Sketch:
         shared = torch.Size([*(series.pop() if len(series) == 1 else ()), 1])
         self.problems = shapes.pop() if len(shapes) == 1 else shared
         self.coordinates = Coordinates(parameters, self.problems.numel())
-        self._trials = cache(partial(Trials, model, self.kernel, noise, self.problems.numel()))
+        self._trials = cache(partial(Trials, self.batch, self.kernel, noise, self.problems.numel()))
         self._values_at_once = _VALUES_AT_ONCE * takes_more_axes(self.kernel)
         #: The factor (B, K, dim) on the process noise of each step, if the motion comes in bursts.
         self.levels: Tensor | None = None
@@ -122,7 +123,7 @@ class Sketch:
         dim = self.axes[-1]
         if self.problems[-1:] != (dim,) or dim == 1 or not self.weak_prior.precision.all():
             return
-        like = (like_axes(self.model.group, self.point) > 0).double()
+        like = (like_axes(self.draft.prior.group, self.point) > 0).double()
         alone = torch.eye(dim, dtype=like.dtype, device=like.device)
         # A long series needs no help with its noise, which it sees here in the prior's frame and not the body's.
         is_long = self.count.max() > _ENOUGH_FOR_THE_NOISE
@@ -134,7 +135,6 @@ class Sketch:
         self.refit(self.stretches)
 
     def restore(self) -> None:
-        self.model.covar_module = self.kernel
         self.coordinates.write(self.point)
 
     @property
@@ -147,7 +147,9 @@ class Sketch:
     @property
     def covariance(self) -> Tensor:
         """That of the point (problems, P, P) once all the poses, and not only the stretches, have been used."""
-        everything = self._per_problem(self.stretches.unrolled.data.count[:, None].expand(-1, self.axes[-1]))
+        everything = self._per_problem(
+            self.stretches.unrolled.timeline.count[:, None].expand(-1, self.axes[-1])
+        )
         return self.hyperprior.covariance(
             self.information * everything.view(-1, 1, 1) / self.count.clamp(min=1)
         )
@@ -165,14 +167,14 @@ class Sketch:
     def terms(self, stretches: Stretches, levels: Tensor) -> Tensor:
         """`Stretches.terms` (B, dim, 2) at the present values, as a function of the levels alone."""
         with torch.no_grad():
-            prior, noise = self._trials(1).assemble(stretches.unrolled.data)
-        return stretches.terms(prior, noise, levels, torch.ones_like(stretches.unrolled.is_moving)[None])
+            process, noise = self._trials(1).assemble(self.draft)
+        return stretches.terms(process, noise, levels, torch.ones_like(stretches.unrolled.is_moving)[None])
 
     def _per_problem(self, values: Tensor) -> Tensor:
         return values.reshape(self.axes).sum_to_size(self.problems).flatten()
 
     def _start(self, timescale: float, in_rhythm: bool = False) -> Tensor:
-        start_kernel(self.model, self.stretches.unrolled, timescale, in_rhythm)
+        start_kernel(self.draft, self.stretches.unrolled, timescale, in_rhythm)
         return self.coordinates.read()
 
     def _bounded(self, centre: Tensor) -> Hyperprior:
@@ -186,7 +188,7 @@ class Sketch:
             if each is self._noise and is_logarithmic(each):
                 centres[place] = centres[place] + _NOISE_LEAN
             if is_duration(each):
-                least = (_SHORTEST[each.kind] * unrolled.data.typical_step[:, None]).expand_as(
+                least = (_SHORTEST[each.kind] * unrolled.timeline.typical_step[:, None]).expand_as(
                     unrolled.is_moving
                 )
             elif each.kind == "quality_factor":
@@ -219,9 +221,7 @@ class Sketch:
         is_wanted = is_wanted.view(shape).expand(-1, *self.axes).reshape(len(points), -1, self.axes[-1])
 
         def losses() -> Tensor:
-            terms = self.stretches.terms(
-                *trials.assemble(self.stretches.unrolled.data), self.levels, is_wanted
-            )
+            terms = self.stretches.terms(*trials.assemble(self.draft), self.levels, is_wanted)
             return 0.5 * terms.sum(-1).view(-1, *self.axes).sum_to_size(shape).flatten()
 
         return trials.coordinates.differentiate(losses, rows)
@@ -247,21 +247,19 @@ def _best(points: Tensor, losses: Tensor) -> tuple[Tensor, Tensor]:
     return points[winner, problems], losses[winner, problems]
 
 
-def learned_noise(model: LieGP) -> Hyperparameter | None:
+def learned_noise(likelihood: Any) -> Hyperparameter | None:
     """The likelihood's noise on each axis of a pose, if it is to be learned."""
-    if not isinstance(model.likelihood, PoseLikelihood):
-        return None
-    own = (each for each in learned(model.likelihood) if each.kind == "noise")
-    return next((each for each in own if each.raw.shape[-1:] == (model.group.dim,)), None)
+    own = (each for each in learned(likelihood) if each.kind == "noise" and likelihood.reads_poses)
+    return next((each for each in own if each.raw.shape[-1:] == (likelihood.group.dim,)), None)
 
 
-def _noise_of(model: LieGP) -> Hyperparameter | Tensor:
+def _noise_of(draft: Draft) -> Hyperparameter | Tensor:
     """A noise to learn, or else the known variances (B, K, dim)."""
-    if (own := learned_noise(model)) is not None:
+    if (own := learned_noise(draft.likelihood)) is not None:
         return own
-    _, sensors, data = model.assemble()
-    is_fixed = isinstance(model.likelihood, PoseLikelihood) and not learned(model.likelihood)
-    if is_fixed and learned(model.covar_module):
-        return data.knots.readings(0, sensors[0]).arguments[0].diagonal(dim1=-2, dim2=-1)
-    stand_in = WrappedGaussianLikelihood(model.group, batch_shape=model.batch_shape).to(data.guess)
-    return learned(stand_in)[0]
+    known = draft.problem().on_knots[0].noise
+    if known is not None and not learned(draft.likelihood) and learned(draft.prior.kernel):
+        return known.covariance.diagonal(dim1=-2, dim2=-1)
+    return learned(
+        WrappedGaussianLikelihood(draft.prior.group, batch_shape=draft.batch).to(draft.timeline.guess)
+    )[0]

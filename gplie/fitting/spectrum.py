@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..inference import Observations
+from ..inference import Timeline
 
 _MOST_STEPS = 4096
 _OVERSAMPLING = 4
@@ -18,9 +18,9 @@ _APART = 1.6
 _ABOVE_NOISE = 6
 
 
-def spectral_peaks(data: Observations, moves: Tensor, noise: Tensor) -> Tensor:
+def spectral_peaks(timeline: Timeline, moves: Tensor, noise: Tensor) -> Tensor:
     """Two periods (B, dim, 2), from the moves (B, K, dim) into each knot, or NaN, and the noise's variance."""
-    knots, step = data.knots, data.typical_step[:, None]
+    knots, step = timeline.knots, timeline.typical_step[:, None]
     ticks = ((knots.middles - knots.times[:, :1]) / step).round().long()
     size = min(int(ticks.max()) + 1, _MOST_STEPS)
     moves = moves.masked_fill((ticks >= size).unsqueeze(-1), torch.nan)

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..inference import ConvergenceError, Linearisation, Observations, Splits
-from ..likelihoods import PoseLikelihood, WrappedGaussianLikelihood
-from ..models import LieGP
-from ..models.solutions import solve_model
+from ..inference import ConvergenceError, Solution, Splits, solve
+from ..inference.indexing import before
 from .bursts import learn_intensity
 from .choice import choose_kernel, choose_mean_velocity
+from .draft import Draft
 from .outliers import MOST_REVIEWS, WORTH_A_REFIT, Outliers
 from .refine import refine
-from .report import estimates, outlier_rows
-from .sketch import Sketch, Tick, learned_noise
-from .starts import assign
+from .sketch import Sketch, Tick
 from .unrolled import Stretches, Unrolled
 
 # The most poses, of each series and of a whole batch, on which priors are compared.
@@ -27,138 +25,94 @@ _SAMPLE = (1500, 4500)
 _ENOUGH, _ENOUGH_SHARE = 10_000, 0.05
 
 
-class _Pilot(NamedTuple):
+class Pilot(NamedTuple):
     sketch: Sketch
-    #: The smoothed poses at the data's knots, if they were found.
+    #: The smoothed poses at the timeline's knots, if they were found.
     path: Tensor | None
+    #: The timeline's steps that needed knots inside them.
+    is_bent: Tensor | None
     log_evidence: float
 
 
-class Stages:
-    """Fits one of `models`, which differ only in their prior's group."""
+def fit_pilots(
+    drafts: Sequence[Draft], outliers: Outliers | None, tick: Tick
+) -> tuple[Pilot, dict[str, float]]:
+    """Fits each draft's own kernel, while sorting out the outliers, and keeps the best.
 
-    def __init__(self, times: Any, values: Tensor, models: list[LieGP], is_robust: bool, tick: Tick) -> None:
-        self.times, self.tick, self.model = times, tick, models[0]
-        self.report: dict[str, Any] = {}
-        self.outliers: Outliers | None = None
-        # A likelihood that is slow to solve and needs a good start is left to the last stage.
-        given = models[0].likelihood
-        self._deferred = given if isinstance(given, PoseLikelihood) and given.has_moving_curvature else None
-        if self._deferred is not None:
-            for model in models:
-                stand_in = WrappedGaussianLikelihood(
-                    model.group, batch_shape=getattr(given, "batch_shape", ())
-                )
-                model.likelihood = stand_in.to(values)
-        is_plain = models[0].recording.initial_path is None and models[0].batch_shape == values.shape[:-2]
-        if is_plain and (is_robust or self._deferred):
-            self.outliers = Outliers(times, values, models[0].observations)
-        self._pilot = self._fit_pilots(models)
-        self.sketch = self._pilot.sketch
-        self.model = self.sketch.model
+    The drafts differ in their prior's group. Also gives each one's log-evidence, less the winner's.
+    """
 
-    def choose_prior(self, axes: torch.Size, has_mean_velocity: bool, has_intensity: bool) -> None:
-        model = self.model
-        if has_mean_velocity:
-            choose_mean_velocity(self.sketch)
-        unrolled = Unrolled(model.observations, self._pilot.path)
-        self.sketch, self.report["kernels"] = choose_kernel(
-            model, axes, unrolled.stretches(*_SAMPLE), self.tick
-        )
-        self.sketch.refit(_enough_of(unrolled))
-        if has_intensity and isinstance(model.likelihood, PoseLikelihood):
-            learn_intensity(self.sketch)
-        self.sketch.measure_information()
-        self.sketch.pool()
+    def fit_one(draft: Draft) -> tuple[Pilot, Solution | None]:
+        return _fit_pilot(outliers.left_out_of(draft) if outliers else draft, tick)
 
-    def finish(self) -> LieGP:
-        model, outliers = self.model, self.outliers
-        if self._deferred is not None:
-            self._use_given(self._deferred)
-        try:
-            self._refine()
-        except ConvergenceError:
-            if self.sketch is self._pilot.sketch:
-                raise
-            # A prior that is very sure of itself can fail in a gap, which the sketch did not see.
-            self.sketch, model.intensity = self._pilot.sketch, None
-            self.sketch.restore()
-            del self.report["kernels"]
-            self._refine()
-        self.report["estimates"] = estimates(self.sketch)
-        if outliers is not None:
-            self.report["outliers"] = outlier_rows(outliers.by_row)
-            if outliers.is_out.any() and isinstance(model.likelihood, WrappedGaussianLikelihood):
-                outliers.take_back(model)
-        model.fit_report = self.report
-        return model
-
-    def _refine(self) -> None:
-        model = self.model
-        if self.sketch is self._pilot.sketch:
-            self.sketch.refit(_enough_of(self.sketch.stretches.unrolled))
-            self.sketch.measure_information()
-        refine(model, self.sketch, self.tick)
-        if self.outliers is not None:
-            self.outliers.settle(model, lambda: refine(model, self.sketch, self.tick))
-
-    def _fit_pilots(self, models: list[LieGP]) -> _Pilot:
-        """Fits each model's own kernel, while sorting out the outliers, and keeps the best."""
-        outliers = self.outliers
-        if outliers is not None and outliers.is_out.any():
-            models[0].set_train_data(self.times, outliers.kept)
-        pilot, solution = self._fit_pilot(models[0])
-        for _ in range(MOST_REVIEWS):
-            change = None if outliers is None or solution is None else outliers.review(models[0], solution)
-            if change is None:
-                break
-            # A solution is most of the memory, so each goes before the next is made.
-            del solution
-            pilot, solution = self._fit_pilot(models[0])
-            if change < WORTH_A_REFIT:
-                break
+    pilot, solution = fit_one(drafts[0])
+    for _ in range(MOST_REVIEWS):
+        change = None if outliers is None or solution is None else outliers.review(solution)
+        if change is None:
+            break
+        # A solution is most of the memory, so each goes before the next is made.
         del solution
-        pilots = [pilot]
-        for model in models[1:]:
-            if outliers is not None and outliers.is_out.any():
-                model.set_train_data(self.times, outliers.kept)
-            pilots.append(self._fit_pilot(model)[0])
-        best = max(pilots, key=lambda pilot: (pilot.log_evidence, float(pilot.sketch.log_evidence.sum())))
-        if len(pilots) > 1 and all(pilot.path is not None for pilot in pilots):
-            self.report["groups"] = {
-                repr(pilot.sketch.model.prior_group): pilot.log_evidence - best.log_evidence
-                for pilot in pilots
-            }
-        return best
+        pilot, solution = fit_one(drafts[0])
+        if change < WORTH_A_REFIT:
+            break
+    del solution
+    pilots = [pilot, *(fit_one(draft)[0] for draft in drafts[1:])]
+    best = max(pilots, key=lambda pilot: (pilot.log_evidence, float(pilot.sketch.log_evidence.sum())))
+    if len(pilots) == 1 or any(pilot.path is None for pilot in pilots):
+        return best, {}
+    return best, {repr(own.sketch.draft.prior.group): own.log_evidence - best.log_evidence for own in pilots}
 
-    def _fit_pilot(self, model: LieGP) -> tuple[_Pilot, Linearisation | None]:
-        stretches = Unrolled(model.observations).stretches(_SAMPLE[0])
-        sketch = Sketch(model, stretches, self.tick)
-        if isinstance(model.likelihood, PoseLikelihood):
-            try:
-                solution = solve_model(model, Splits.LOST_GAPS)
-                with torch.no_grad():
-                    evidence = float(solution.log_evidence().sum())
-                return _Pilot(sketch, _at_readings(solution, model.observations), evidence), solution
-            except ConvergenceError:
-                pass
-        return _Pilot(sketch, None, -math.inf), None
 
-    def _use_given(self, likelihood: PoseLikelihood) -> None:
-        model = self.model
-        noise = model.likelihood.noise.detach().expand(self.sketch.axes)
-        model.likelihood = likelihood
-        if self.outliers is not None:
-            model.set_train_data(self.times, self.outliers.values)
-            self.outliers = None
-        if (own := learned_noise(model)) is not None:
-            assign(own, noise, self.sketch.batch)
+def choose_prior(
+    pilot: Pilot, axes: torch.Size, has_mean_velocity: bool, has_intensity: bool, tick: Tick
+) -> tuple[Sketch, dict[str, float]]:
+    """The sketch of the best kernel. Also gives each one's log-evidence, less the winner's."""
+    if has_mean_velocity:
+        choose_mean_velocity(pilot.sketch)
+    draft = pilot.sketch.draft
+    unrolled = Unrolled(draft.timeline, pilot.path, pilot.is_bent)
+    sketch, scores = choose_kernel(draft, axes, unrolled.stretches(*_SAMPLE), tick)
+    sketch.refit(_enough_of(unrolled))
+    if has_intensity and draft.likelihood.reads_poses:
+        learn_intensity(sketch)
+    sketch.measure_information()
+    sketch.pool()
+    return sketch, scores
+
+
+def keep_kernel(pilot: Pilot) -> Sketch:
+    """The pilot's own sketch, on enough of the poses."""
+    sketch = pilot.sketch
+    sketch.restore()
+    sketch.refit(_enough_of(sketch.stretches.unrolled))
+    sketch.measure_information()
+    return sketch
+
+
+def finish(draft: Draft, sketch: Sketch, outliers: Outliers | None, tick: Tick) -> Draft:
+    """Maximises the evidence on the group, and lets the better model have its say on the outliers."""
+    refine(draft, sketch, tick)
+    return outliers.settle(draft, lambda kept: refine(kept, sketch, tick)) if outliers else draft
+
+
+def _fit_pilot(draft: Draft, tick: Tick) -> tuple[Pilot, Solution | None]:
+    sketch = Sketch(draft, Unrolled(draft.timeline).stretches(_SAMPLE[0]), tick)
+    if draft.likelihood.reads_poses:
+        try:
+            with torch.no_grad():
+                solution = solve(draft.problem(), Splits.LOST_GAPS)
+                return Pilot(sketch, *_at_readings(solution), float(solution.log_evidence().sum())), solution
+        except ConvergenceError:
+            pass
+    return Pilot(sketch, None, None, -math.inf), None
 
 
 def _enough_of(unrolled: Unrolled) -> Stretches:
-    return unrolled.stretches((_ENOUGH_SHARE * unrolled.data.count).clamp(min=_ENOUGH))
+    return unrolled.stretches((_ENOUGH_SHARE * unrolled.timeline.count).clamp(min=_ENOUGH))
 
 
-def _at_readings(solution: Linearisation, data: Observations) -> Tensor:
-    """The solution's poses at the data's knots, without those that were added in gaps."""
-    return data.guess.index_put((data.is_anchor,), solution.poses[solution.problem.knots.sensor == 0])
+def _at_readings(solution: Solution) -> tuple[Tensor, Tensor]:
+    """The solution's poses at the timeline's knots, and which of those come after knots that were added."""
+    timeline, is_reading = solution.problem.timeline, solution.problem.knots.sensor == 0
+    path = timeline.guess.index_put((timeline.is_anchor,), solution.reference.poses[is_reading])
+    return path, timeline.is_anchor.index_put((timeline.is_anchor,), ~before(is_reading)[is_reading])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..inference import Prior
-from ..models import LieGP
-from ..models.hyperparameters import Hyperparameter, axes_shape, hyperparameters, is_duration
+from ..inference import Process
+from ..models.hyperparameters import Hyperparameter, axes_shape, is_duration, learned
+from .draft import Draft
 from .unrolled import Unrolled
 
 _NEXT_TIMESCALE = 4.0
@@ -17,19 +17,15 @@ _LEAST_BESIDE_DRIFT = 1e-6
 _PERIOD = 2.0
 
 
-def learned(module: torch.nn.Module) -> list[Hyperparameter]:
-    return [each for each in hyperparameters(module) if each.raw.requires_grad]
-
-
 @torch.no_grad()
-def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float, in_rhythm: bool = False) -> None:
+def start_kernel(draft: Draft, unrolled: Unrolled, timescale: float, in_rhythm: bool = False) -> None:
     """Sets lengthscales to `timescale` steps, then variances so that moves are as large as the data's.
 
     With `in_rhythm`, periods start at the peaks of the data's spectrum instead.
     """
-    parameters, batch = learned(model.covar_module), model.batch_shape
+    parameters, batch = learned(draft.prior.kernel), draft.batch
     seen, elapsed = unrolled.move(int(timescale))
-    seconds = (timescale * unrolled.data.typical_step).unsqueeze(-1).expand_as(seen)
+    seconds = (timescale * unrolled.timeline.typical_step).unsqueeze(-1).expand_as(seen)
     count = sum(each.kind == "period_length" for each in parameters)
     rhythms = list(unrolled.rhythms[..., :count].sort(-1).values.unbind(-1)) if in_rhythm else []
     for each in parameters:
@@ -41,7 +37,7 @@ def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float, in_rhythm: 
             seconds = seconds * _NEXT_TIMESCALE
         elif each.kind == "quality_factor":
             assign(each, torch.full_like(seen, _QUALITY_IN_RHYTHM if in_rhythm else _QUALITY), batch)
-    drift = model.mean_velocity.expand(*batch, -1).reshape_as(seen) * elapsed
+    drift = draft.prior.mean_velocity.expand(*batch, -1).reshape_as(seen) * elapsed
     seen = torch.maximum(seen - drift.square(), _LEAST_BESIDE_DRIFT * seen)
     seen = torch.maximum(seen - 2 * unrolled.noise_estimate, seen / 100) + unrolled.noise_floor
     scales = [each for each in parameters if each.kind in ("outputscale", "constant")]
@@ -50,7 +46,10 @@ def start_kernel(model: LieGP, unrolled: Unrolled, timescale: float, in_rhythm: 
         variances = []
         for trial in (seen, 2 * seen):
             assign(each, trial, batch)
-            variances.append(_increment_variance(model.assemble()[0], elapsed))
+            process = Process.build(
+                draft.prior.kernel.state_space(), torch.zeros_like(seen[0]), batch, draft.timeline
+            )
+            variances.append(_increment_variance(process, elapsed))
         slope = (variances[1] - variances[0]) / _pool(seen, each, batch).expand(
             *batch, seen.shape[1]
         ).reshape_as(seen)
@@ -74,8 +73,8 @@ def _pool(values: Tensor, parameter: Hyperparameter, batch: torch.Size) -> Tenso
     return ((counts * values.log()).sum_to_size(shape) / counts.sum_to_size(shape)).exp()
 
 
-def _increment_variance(prior: Prior, elapsed: Tensor) -> Tensor:
+def _increment_variance(process: Process, elapsed: Tensor) -> Tensor:
     """The variance (B, dim) of the first increment, leaving out the states that start wide."""
-    transition, noise = (part[:, 0] for part in prior.discretise(elapsed))
-    weights = transition[..., :1, :] * noise.new_tensor([not role.is_free for role in prior.space.roles])
-    return (weights @ prior.space.initial @ weights.mT + noise)[..., 0, 0]
+    transition, noise = (part[:, 0] for part in process.discretise(elapsed))
+    weights = transition[..., :1, :] * noise.new_tensor([not role.is_free for role in process.space.roles])
+    return (weights @ process.space.initial @ weights.mT + noise)[..., 0, 0]

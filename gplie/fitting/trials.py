@@ -5,31 +5,29 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..inference import Observations, Prior
+from ..inference import Process
 from ..kernels import StateSpaceKernel
-from ..models import LieGP
-from ..models.hyperparameters import Hyperparameter
-from .coordinates import Coordinates
+from ..models.coordinates import Coordinates
+from ..models.hyperparameters import Hyperparameter, learned
+from .draft import Draft
 from .priors import repeated
-from .starts import learned
 
 
 class Trials:
-    """A kernel and a noise for a model, with a leading axis of `count` trials. One trial is the originals.
+    """A kernel and a noise for a batch of series, with a leading axis of `count` trials. One trial is the originals.
 
     The noise is a hyperparameter to learn, or known variances (B, K, dim).
     """
 
     def __init__(
         self,
-        model: LieGP,
+        series: torch.Size,
         kernel: StateSpaceKernel,
         noise: Hyperparameter | Tensor,
         problems: int,
         count: int,
     ) -> None:
-        series = model.batch_shape
-        self._model, self._batch = model, torch.Size([count, *series])
+        self._batch = torch.Size([count, *series])
         if count > 1:
             kernel = repeated(kernel, (count,), len(series) + 1)
         if count > 1 and isinstance(noise, Hyperparameter):
@@ -39,12 +37,12 @@ class Trials:
         parameters = learned(kernel) + ([noise] if isinstance(noise, Hyperparameter) else [])
         self.coordinates = Coordinates(parameters, count * problems)
 
-    def assemble(self, data: Observations) -> tuple[Prior, Tensor]:
-        """The prior and the noise, as `Stretches.terms` takes them."""
-        velocity, noise, dim = self._model.mean_velocity.double(), self._noise, data.group.dim
+    def assemble(self, draft: Draft) -> tuple[Process, Tensor]:
+        """The process and the noise, as `Stretches.terms` takes them."""
+        velocity, noise, dim = draft.prior.mean_velocity.double(), self._noise, draft.prior.group.dim
         if isinstance(noise, Hyperparameter):
             noise = noise.value.expand(*self._batch, dim).reshape(-1, 1, dim)
-        return Prior.build(data.group, self._kernel.state_space(), velocity, self._batch, data), noise
+        return Process.build(self._kernel.state_space(), velocity, self._batch, draft.timeline), noise
 
 
 def takes_more_axes(kernel: StateSpaceKernel) -> bool:

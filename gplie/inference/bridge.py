@@ -9,7 +9,7 @@ from torch import Tensor
 from ..chain.formulas import reverse
 from ..compiled.algebra import block, eye, solve, symmetric
 from ..compiled.matrixwise import map_matrices
-from .prior import Prior
+from .process import Process
 
 
 class Bridge(NamedTuple):
@@ -27,15 +27,15 @@ class Bridge(NamedTuple):
     covariance: Tensor
 
     @classmethod
-    def across(cls, prior: Prior, elapsed: Tensor, remaining: Tensor) -> Bridge:
-        steps = [part.contiguous() for step in (elapsed, remaining) for part in prior.discretise(step)]
+    def across(cls, process: Process, elapsed: Tensor, remaining: Tensor) -> Bridge:
+        steps = [part.contiguous() for step in (elapsed, remaining) for part in process.discretise(step)]
         return cls(*steps, *map_matrices(_condition, *steps))
 
     def mean(self, left: Tensor, right: Tensor) -> Tensor:
         return map_matrices(_mean, self.carry, self.gain, left[..., None], right[..., None])[0][..., 0]
 
     def pull(self, left: Tensor, right: Tensor) -> Tensor:
-        """What the diffusion multiplies to give the right end's share of the mean's derivative."""
+        """The p in y' = drift y + diffusion p and p' = −driftᵀ p, which the mean y follows."""
         return map_matrices(_pull, *self[:4], left[..., None], right[..., None])[0][..., 0]
 
 
@@ -53,16 +53,22 @@ def _pull(first: Any, first_noise: Any, second: Any, second_noise: Any, left: An
     return (second.mT @ solve(whole_noise, right - second @ (first @ left))[0],)
 
 
-def dependence(carry: Any, mix: Any, whole_carry: Any, unmix: Any, left: Any, right: Any) -> tuple[Any, Any]:
-    """The matrices that take the chain's deviations at the two knots to δ, or to (δ, δ velocity).
+def dependence(
+    carry: Any, mixes: Any, whole_carry: Any, unmix: Any, left: Any, right: Any
+) -> tuple[Any, Any]:
+    """The matrices that take the chain's deviations at the two knots to δ, and to any further kinds below it.
 
-    `left` and `right` hold each axis's weights on its local states, as a block (dim, m) for each kind.
+    `left` and `right` hold each axis's weights on its local states, as a block (dim, m) for each kind, and
+    `mixes` a block (dim, dim) that then mixes the axes.
     """
-    dim, order = mix.shape[-1], left.shape[-1]
+    dim, order = carry.shape[-1], left.shape[-1]
     on_left, on_right = [], []
     for top in range(0, left.shape[-2], dim):
         from_left, from_right = (
-            [mix * weights[..., top : top + dim, j : j + 1].mT for j in range(order)]
+            [
+                mixes[..., top : top + dim, :] * weights[..., top : top + dim, j : j + 1].mT
+                for j in range(order)
+            ]
             for weights in (left, right)
         )
         # The whole step's increment deviates by J⁻¹ (δ_right − Ad δ_left).
@@ -78,11 +84,15 @@ def marginal(*arguments: Any) -> tuple[Any]:
 
     The bridge's is a row for each axis, holding the covariance of its kinds.
     """
-    mix, (own, gain, residual, covariance) = arguments[1], arguments[6:]
+    (own, gain, residual, covariance), dim = arguments[6:], arguments[0].shape[-1]
     on_left, on_right = dependence(*arguments[:6])
-    kinds = on_left.shape[-2] // mix.shape[-1]
-    columns = [[own[..., :, i * kinds + j : i * kinds + j + 1] for j in range(kinds)] for i in range(kinds)]
-    noise = block([[(mix * column.mT) @ mix.mT for column in row] for row in columns])
+    mixes = [arguments[1][..., top : top + dim, :] for top in range(0, on_left.shape[-2], dim)]
+
+    def shared(i: int, j: int) -> Any:
+        place = i * len(mixes) + j
+        return (mixes[i] * own[..., :, place : place + 1].mT) @ mixes[j].mT
+
+    noise = block([[shared(i, j) for j in range(len(mixes))] for i in range(len(mixes))])
     through_right = on_left @ gain + on_right
     return (
         symmetric(through_right @ covariance @ through_right.mT + on_left @ residual @ on_left.mT + noise),

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import settings
-from .linearise import Problem, Reference
-from .loop import ConvergenceError, converge
-from .observations import Sensor
-from .prior import Prior
+from ..compiled.derivatives import first_order_only
+from .linearise import Reference
+from .problem import Problem
+from .search import ConvergenceError, search
+from .solution import Solution
 
 #: A chunk's stack of n × n matrices, one for each knot, has at most this many numbers, or is one series.
 CHUNK_NUMBERS = {"cpu": 2**22, "accelerator": 2**27}
@@ -23,40 +25,36 @@ _KNOTS_WORTH_A_THREAD = 10_000
 T = TypeVar("T")
 
 
-def log_evidence(prior: Prior, sensors: Sequence[Sensor], start: Reference) -> tuple[Tensor, Reference]:
+def log_evidence(problem: Problem, start: Reference) -> tuple[Tensor, Reference]:
     """The evidence (B,) and the most probable path, searched for from `start`."""
-    batch, length = start.knots.times.shape
-    # A likelihood with a module inside has parameters that belong to no one series, and is not thread-safe.
-    is_separable = not any(sensor.likelihood.has_hidden_parameters for sensor in sensors)
+    batch, length = problem.knots.times.shape
     threads = min(torch.get_num_threads(), batch, batch * length // _KNOTS_WORTH_A_THREAD)
-    threads = max(threads, 1) if is_separable and settings.sweeps(start.poses.device) else 1
-    numbers = CHUNK_NUMBERS["cpu" if start.poses.is_cpu else "accelerator"]
-    largest = max(numbers // (length * (prior.group.dim * prior.space.size) ** 2), 1)
+    threads = max(threads, 1) if settings.sweeps(start.poses.device) else 1
+    largest = max(
+        CHUNK_NUMBERS["cpu" if start.poses.is_cpu else "accelerator"] // (length * problem.state.size**2), 1
+    )
     size = math.ceil(batch / (threads * math.ceil(batch / largest / threads)))
-    if size >= batch:
-        solution = converge(Problem.build(prior, sensors, start.knots), start)
+    if size >= batch or not problem.is_separable:
+        solution = Solution(search(problem, start))
         return solution.log_evidence(), solution.reference
-    keeps_graph = torch.is_grad_enabled()
 
-    @torch.set_grad_enabled(keeps_graph)
-    def solve(first: int) -> tuple[Tensor, Tensor, Tensor]:
+    @torch.set_grad_enabled(torch.is_grad_enabled())
+    def solve(first: int) -> tuple[Tensor, Tensor]:
         members = slice(first, first + size)
-        own_prior, own_sensors = prior.select(members), [sensor.select(members) for sensor in sensors]
-        own_start = start.select(members)
+        own = problem.select(members)
         try:
-            solution = converge(Problem.build(own_prior, own_sensors, own_start.knots), own_start)
+            solution = Solution(search(own, start.select(members)))
         except ConvergenceError as error:
             raise ConvergenceError(error.what, (first + member for member in error.members), batch) from None
         evidence = solution.log_evidence()
-        if evidence.requires_grad and is_separable:
-            evidence = _without_graph(
-                evidence, [t for t in _inputs(own_prior, own_sensors) if t.requires_grad]
-            )
-        return evidence, solution.poses, solution.velocities
+        if evidence.requires_grad:
+            inputs = chain(own.process.tensors(), *(sensor.tensors() for sensor in own.sensors))
+            evidence = _without_graph(evidence, [tensor for tensor in inputs if tensor.requires_grad])
+        return evidence, solution.reference.poses
 
     parts = _on_threads(solve, range(0, batch, size), threads)
-    evidence, poses, velocities = (torch.cat(field) for field in zip(*parts, strict=True))
-    return evidence, Reference(start.knots, poses, velocities)
+    evidence, poses = (torch.cat(field) for field in zip(*parts, strict=True))
+    return evidence, Reference(poses)
 
 
 def _on_threads(work: Callable[[int], T], items: range, threads: int) -> list[T]:
@@ -78,19 +76,12 @@ def _on_threads(work: Callable[[int], T], items: range, threads: int) -> list[T]
         torch.set_num_threads(allowed)
 
 
-def _inputs(prior: Prior, sensors: Sequence[Sensor]) -> Iterator[Tensor]:
-    yield from (prior.space.drift, prior.space.diffusion, prior.space.initial, prior.mean_velocity)
-    yield from prior.intensity or ()
-    for sensor in sensors:
-        yield from (sensor.values, *sensor.arguments)
-
-
 def _without_graph(evidence: Tensor, inputs: list[Tensor]) -> Tensor:
     """The same values and gradients, holding only the gradients. Each series depends on its own rows alone."""
     result = evidence.detach()
     if inputs:
         gradients = torch.autograd.grad(evidence.sum(), inputs, materialize_grads=True)
         for tensor, gradient in zip(inputs, gradients, strict=True):
-            nothing = torch.where(tensor.isnan(), 0.0, tensor - tensor.detach())
+            nothing = torch.where(~tensor.isfinite(), 0.0, tensor - tensor.detach())
             result = result + (nothing * gradient).flatten(1).sum(1)
-    return result
+    return first_order_only("the evidence of a large batch", result)[0]

@@ -17,13 +17,13 @@ from ..compiled.pointwise import Formula, evaluate
 from ..compiled.roots import noise_root
 from ..groups import Group
 from ..groups.formulas import Vector, add, negate
-from .prior import factor_mask
+from .geometry import factor_mask
 
 _PARTICLES = 1024
 _PARTICLES_AT_ONCE = 2**16
 
 
-class Course(NamedTuple):
+class Forecasts(NamedTuple):
     """The forecasts of P paths on K knots, in the terms of `CoupledSteps`."""
 
     #: The anchors' covariance (P, n, n), and the knots' times (P, K).
@@ -39,14 +39,14 @@ class Course(NamedTuple):
 
 
 @torch.no_grad()
-def corrections(group: Group, course: Course, fine_steps: int) -> tuple[Tensor, Tensor]:
+def corrections(group: Group, forecasts: Forecasts, fine_steps: int) -> tuple[Tensor, Tensor]:
     """Matrices M (P, K, dim, dim) for which M Σ Mᵀ is the full model's spread, if Σ is the linear one.
 
     Also the rate (P, dim) at which the excess grew over the fine steps. Later steps are too long to show
     that drift, so it is added to them as Brownian noise.
     """
-    shares = zip(*(field.split(_PARTICLES_AT_ONCE // _PARTICLES) for field in course), strict=True)
-    matrices, rates = zip(*(_simulate(group, Course(*share), fine_steps) for share in shares), strict=True)
+    shares = zip(*(field.split(_PARTICLES_AT_ONCE // _PARTICLES) for field in forecasts), strict=True)
+    matrices, rates = zip(*(_simulate(group, Forecasts(*share), fine_steps) for share in shares), strict=True)
     return torch.cat(matrices), torch.cat(rates)
 
 
@@ -55,35 +55,35 @@ def move(group: Group, mean: Tensor, deviation: Tensor, is_straight: Tensor) -> 
     return evaluate(_move_formula(group), mean, deviation, is_straight.to(mean.dtype))[0]
 
 
-def _simulate(group: Group, course: Course, fine_steps: int) -> tuple[Tensor, Tensor]:
-    (count, length, dim, order, _), device = course.noise.shape, course.noise.device
+def _simulate(group: Group, forecasts: Forecasts, fine_steps: int) -> tuple[Tensor, Tensor]:
+    (count, length, dim, order, _), device = forecasts.noise.shape, forecasts.noise.device
     generator = torch.Generator(device).manual_seed(0)
 
     def white(*shape: int) -> Tensor:
         half = torch.randn(*shape, _PARTICLES // 2, generator=generator, dtype=torch.float32, device=device)
         return torch.cat([half, -half], -1).double()
 
-    start = (noise_root(course.covariance) @ white(dim * order)).unflatten(1, (order, dim)).transpose(1, 2)
+    start = (noise_root(forecasts.covariance) @ white(dim * order)).unflatten(1, (order, dim)).transpose(1, 2)
     linear, states = start[:, :, 0], start[:, :, 1:]
     error, rate = group.exp(linear.mT), start.new_zeros(count, dim)
     bends = factor_mask(group, lambda factor: not factor.is_abelian, "dim", start).unsqueeze(-1)
-    drive = torch.cat([course.transition[..., 1:], noise_root(course.noise)], -1)
-    straight, has_straight = course.is_straight.to(start.dtype), course.is_straight.any(0).tolist()
+    drive = torch.cat([forecasts.transition[..., 1:], noise_root(forecasts.noise)], -1)
+    straight, has_straight = forecasts.is_straight.to(start.dtype), forecasts.is_straight.any(0).tolist()
     actual, expected = [], []
     for k in range(1, length):
         local = drive[:, k] @ torch.cat([states, white(dim, order).expand(count, -1, -1, -1)], -2)
         deviation, states = local[:, :, 0], local[:, :, 1:]
-        linear = course.carry[:, k] @ linear + course.mix[:, k] @ deviation
+        linear = forecasts.carry[:, k] @ linear + forecasts.mix[:, k] @ deviation
         if k > fine_steps:
-            elapsed = course.times[:, k, None] - course.times[:, k - 1, None]
+            elapsed = forecasts.times[:, k, None] - forecasts.times[:, k - 1, None]
             deviation = deviation + (rate * elapsed).sqrt().unsqueeze(-1) * white(dim)
-        arguments = error, course.increments[:, k, None], deviation.mT, straight[:, k, None, None]
+        arguments = error, forecasts.increments[:, k, None], deviation.mT, straight[:, k, None, None]
         error, tangent = evaluate(_error_formula(group, has_straight[k]), *arguments)
         tangent = torch.where(bends, tangent.mT, linear)
         actual.append(tangent @ tangent.mT / _PARTICLES)
         expected.append(linear @ linear.mT / _PARTICLES)
         if k == fine_steps:
-            rate = (actual[-1] - expected[-1]).diagonal(dim1=-2, dim2=-1).clamp(min=0) / course.times[
+            rate = (actual[-1] - expected[-1]).diagonal(dim1=-2, dim2=-1).clamp(min=0) / forecasts.times[
                 :, k, None
             ]
     target, source = torch.stack(actual, 1), torch.stack(expected, 1)

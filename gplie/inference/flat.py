@@ -12,10 +12,11 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..likelihoods import PoseLikelihood
+from .geometry import angular_axes, like_axes
 from .indexing import nearest_marked, take
-from .observations import Knots, Sensor, like_axes
-from .prior import Prior, angular_axes
+from .process import Process
+from .sensor import Sensor
+from .timeline import Knots
 
 # Its variance over the most that the posterior's can be.
 _AT_ONCE, _CARRIED = 1e12, 1e4
@@ -23,34 +24,41 @@ _AT_ONCE, _CARRIED = 1e12, 1e4
 _UNKNOWN_ANGLE, _UNKNOWN_POSITION = 1e-2, 1e2
 
 
-def may_be_carried(sensors: Sequence[Sensor]) -> bool:
-    return not all(isinstance(sensor.likelihood, PoseLikelihood) for sensor in sensors)
-
-
 @torch.no_grad()
-def flat_variance(prior: Prior, sensors: Sequence[Sensor], knots: Knots, restarts: Tensor) -> Tensor:
-    """The variance (B, dim), for a path that starts afresh at the marked knots (B, K)."""
-    is_pose = [isinstance(sensor.likelihood, PoseLikelihood) for sensor in sensors]
-    is_angle = angular_axes(prior.group, restarts.device)
+def flat_variance(process: Process, sensors: Sequence[Sensor], knots: Knots, is_loose: Tensor) -> Tensor:
+    """The variance (B, dim), for a path that starts afresh on the marked axes of the knots (B, K, dim)."""
+    is_pose, is_angle = (
+        [own.noise is not None for own in sensors],
+        angular_axes(process.group, is_loose.device),
+    )
     if not any(is_pose):
-        return _CARRIED * torch.full_like(prior.mean_velocity, _UNKNOWN_POSITION).masked_fill(
-            is_angle, _UNKNOWN_ANGLE
-        )
-    noises = (sensor.arguments[0] for sensor, own in zip(sensors, is_pose, strict=True) if own)
-    noise = reduce(torch.maximum, (own.diagonal(dim1=-2, dim2=-1).nan_to_num(0.0).amax(1) for own in noises))
+        unknown = torch.full_like(process.mean_velocity, _UNKNOWN_POSITION)
+        return _CARRIED * unknown.masked_fill(is_angle, _UNKNOWN_ANGLE)
+    noise = _pose_variances(sensors)
     if all(is_pose):
         return _AT_ONCE * noise
-    has_pose = torch.tensor([*is_pose, False], device=restarts.device)[knots.sensor]
+    restarts, has_pose = (
+        is_loose.any(-1),
+        torch.tensor([*is_pose, False], device=is_loose.device)[knots.sensor],
+    )
     wait = (take(knots.times, nearest_marked(has_pose)[1]) - knots.times).abs()
-    drift = _mean_square_move(prior, (wait * restarts).amax(1, keepdim=True)) @ like_axes(prior.group, noise)
+    drift = _mean_square_move(process, (wait * restarts).amax(1, keepdim=True)) @ like_axes(
+        process.group, noise
+    )
     carried = _CARRIED * (noise + torch.where(is_angle, drift.clamp(max=_UNKNOWN_ANGLE), drift))
     return torch.where((restarts & ~has_pose).any(1, keepdim=True), carried, _AT_ONCE * noise)
 
 
-def _mean_square_move(prior: Prior, duration: Tensor) -> Tensor:
+def _pose_variances(sensors: Sequence[Sensor]) -> Tensor:
+    """The largest variance (B, dim) that the white noise of a pose has."""
+    noises = (own.noise.covariance.diagonal(dim1=-2, dim2=-1) for own in sensors if own.noise)
+    return reduce(torch.maximum, (own.nan_to_num(0.0).amax(1) for own in noises))
+
+
+def _mean_square_move(process: Process, duration: Tensor) -> Tensor:
     """The prior's (B, dim), from its start and over a time (B, 1)."""
-    transition, noise = (part[:, 0] for part in prior.discretise(duration))
+    transition, noise = (part[:, 0] for part in process.discretise(duration))
     lead = transition[..., :1, :]
-    return (lead @ prior.space.initial @ lead.mT + noise)[..., 0, 0] + (
-        prior.mean_velocity * duration
+    return (lead @ process.space.initial @ lead.mT + noise)[..., 0, 0] + (
+        process.mean_velocity * duration
     ).square()

@@ -9,20 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..chain import CoupledSteps, Smoothed, recur, spread
-from ..chain.formulas import reverse
+from ..chain import CoupledSteps, recur, spread
 from ..compiled.algebra import eye
 from ..compiled.prefix import prefix_scan
 from ..compiled.roots import noise_root
 from ..groups import Group
-from .ensemble import Course, corrections, move
+from .blocks import Blocks
+from .ensemble import Forecasts, corrections, move
+from .geometry import bracket, propagators, turn
 from .indexing import apply, before, positions, take
-from .prior import Prior, propagators, turn
+from .process import Process
 from .segment import Segment
-from .smoother import StoredSmoother
+from .smoother import Smoother
 
 # Knots are evenly spaced at first, then ever wider apart, so that any horizon takes few of them.
-_FINE_TURN = 0.25
+FINE_TURN = 0.25
+# What a fine step may miss, in standard deviations of where it ends.
+_MISS_LEFT = 0.1
 _FINE_STEPS = 256
 _GROWTH = 1.08
 _LONGEST_BENT_TURN = 1.0
@@ -37,27 +40,27 @@ class Forecast:
 
     def __init__(
         self,
-        prior: Prior,
+        process: Process,
         pose: Tensor,
         state: Tensor,
         covariance: Tensor,
         typical_step: Tensor,
         horizon: Tensor,
     ) -> None:
-        self.prior, self.group, self.covariance = prior, prior.group, covariance
-        self.start = prior.local(state)
+        self.process, self.group, self.covariance = process, process.group, covariance
+        self.start = process.state.local(state)
         with torch.no_grad():
             fine, longest_bent = self._step_limits(typical_step)
             times = fine[:, None] * _unit_grid(self.group, float((horizon / fine).max()), fine)
         self.steps = times - before(times)
-        self.transition, self.noise = prior.discretise(self.steps)
+        self.transition, self.noise = process.discretise(self.steps)
         local = self._mean_states(self.transition)
         increments = (self.transition[..., 0, 1:] * before(local)[..., 1:]).sum(-1)
-        increments = increments + prior.mean_velocity[:, None] * self.steps[..., None]
+        increments = increments + process.mean_velocity[:, None] * self.steps[..., None]
         poses = self.group.develop(increments[:, 1:], pose)
         is_straight = self.steps > longest_bent[:, None]
         self.segment = Segment(
-            prior, times, poses, increments, local.mT.flatten(-2), is_straight, StoredSmoother(self._smooth)
+            process, times, poses, local.mT.flatten(-2), is_straight, lambda: increments, self._smoother
         )
 
     @cached_property
@@ -78,13 +81,16 @@ class Forecast:
         remaining = ((take(knots, right) - times) / take(self.steps, right))[..., None, None]
         return torch.lerp(take(matrices, right), take(matrices, right - 1), remaining)
 
-    def sample(self, deviations: Tensor, times: Tensor) -> Tensor:
-        """Joint draws (P, Q, count, width) from the full model, given the anchors' deviations (P, n, count)."""
+    def sample(self, deviations: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+        """Joint draws (P, Q, count, width) from the full model, given the anchors' deviations (P, n, count).
+
+        Also gives the deviations (P, Q, dim, m, count) of the local states.
+        """
         segment, group, dim = self.segment, self.group, self.group.dim
         knot_count = segment.times.shape[1]
         merged, order = torch.cat([segment.times, times], 1).sort(dim=1, stable=True)
         place = torch.empty_like(order).scatter_(1, order, positions(order))
-        transition, noise = self.prior.discretise(merged - before(merged))
+        transition, noise = self.process.discretise(merged - before(merged))
         if not group.is_abelian and knot_count > _FINE_STEPS + 1:
             coarse = (merged - segment.times[:, _FINE_STEPS, None]).clamp(min=0)
             drift = self._ensemble[1][:, None] * (coarse - before(coarse))[..., None]
@@ -93,10 +99,11 @@ class Forecast:
         shocks = root @ torch.randn(
             *root.shape[:-1], deviations.shape[-1], dtype=root.dtype, device=root.device
         )
-        start = self.prior.local(deviations.mT).movedim(1, -1)
-        sampled = _run_axes(transition, torch.cat([start[:, None], shocks[:, 1:]], 1))[..., 0, :].mT
+        start = self.process.state.local(deviations.mT).movedim(1, -1)
+        local = _run_axes(transition, torch.cat([start[:, None], shocks[:, 1:]], 1))
+        sampled = local[..., 0, :].mT
         mean = self._mean_states(transition)[..., 0]
-        mean = (mean + self.prior.mean_velocity[:, None] * merged[..., None]).unsqueeze(-2)
+        mean = (mean + self.process.mean_velocity[:, None] * merged[..., None]).unsqueeze(-2)
 
         def motion(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
             first, last = take(place, start), take(place, end)
@@ -109,7 +116,7 @@ class Forecast:
         (path,) = prefix_scan(lambda earlier, later: [group.compose(earlier[0], later[0])], [moves], -3)
         left = torch.searchsorted(segment.times, times.detach().contiguous(), right=True) - 1
         rest = motion(left, knot_count + positions(times), (left + 1).clamp(max=knot_count - 1))
-        return group.compose(take(path, left), rest)
+        return group.compose(take(path, left), rest), take(local, place[:, knot_count:])
 
     def _mean_states(self, transition: Tensor) -> Tensor:
         shocks = pad(self.start[:, None], (0, 0, 0, 0, 0, transition.shape[1] - 1))
@@ -122,9 +129,11 @@ class Forecast:
         ladder = typical_step[:, None] * torch.exp2(
             torch.arange(-12, 51, dtype=torch.float64, device=typical_step.device)
         )
-        transition, noise = self.prior.discretise(ladder)
+        transition, noise = self.process.discretise(ladder)
         weights = pad(transition[..., 0, 1:], (1, 0))
-        mean = (weights * self.start[:, None]).sum(-1) + self.prior.mean_velocity[:, None] * ladder[..., None]
+        mean = (weights * self.start[:, None]).sum(-1) + self.process.mean_velocity[:, None] * ladder[
+            ..., None
+        ]
         dim, order = self.start.shape[1:]
         own = self.covariance.view(-1, order, dim, order, dim).diagonal(dim1=2, dim2=4).movedim(-1, 1)
         variance = noise[..., 0, 0] + (apply(own[:, None], weights) * weights).sum(-1)
@@ -133,38 +142,46 @@ class Forecast:
         def longest(limit: float) -> Tensor:
             return torch.where(turns <= limit, ladder, ladder[:, :1]).amax(1)
 
-        # Wiggles that one step skips over would not add their drift.
-        timescale = (0.5 / self.prior.space.rate.amax(1)).clamp(typical_step, 64 * typical_step)
-        return torch.minimum(longest(_FINE_TURN), timescale), longest(_LONGEST_BENT_TURN)
+        # The two halves of a step do not commute, and one Exp misses two thirds of their bracket.
+        half = before(mean)
+        miss = 2 / 3 * apply(bracket(self.group, half), mean - half)
+        is_exact = (miss.square() <= _MISS_LEFT**2 * variance).all(-1).cumprod(1).bool()
+        exact = torch.where(is_exact, ladder, 0.0).amax(1).clamp(min=typical_step)
+        fine = longest(FINE_TURN).minimum(longest_fine_step(self.process, typical_step))
+        return fine.minimum(exact), longest(_LONGEST_BENT_TURN)
+
+    @cached_property
+    def _steps(self) -> CoupledSteps:
+        carry, mix = self._propagators
+        nothing, noise = torch.zeros_like(mix[..., :1]), self.noise.flatten(-2)
+        return CoupledSteps(carry, mix, nothing, nothing, noise[:, :1], self.transition.flatten(-2), noise)
 
     @cached_property
     def _chain(self) -> tuple[Tensor, Tensor]:
-        carry, mix = self._propagators
-        nothing, moves, noise = (
-            torch.zeros_like(mix[..., :1]),
-            self.transition.flatten(-2),
-            self.noise.flatten(-2),
-        )
-        steps = CoupledSteps(carry, mix, nothing, nothing, noise[:, :1], moves, noise)
-        transition, _, noise = steps.dense()
+        transition, _, noise = self._steps.dense()
         return transition, torch.cat([self.covariance[:, None], noise[:, 1:]], 1)
 
     @cached_property
     def _propagators(self) -> tuple[Tensor, Tensor]:
         return propagators(self.group, self.segment.increments, self.segment.is_straight)
 
-    def _smooth(self) -> Smoothed:
+    def _smoother(self) -> Smoother:
+        """With nothing to observe, the filter's covariances are the smoother's."""
         covariance = spread(*self._chain)
-        later = (pad(part[:, 1:], (0, 0, 0, 0, 0, 1)) for part in self._chain)
-        return Smoothed(covariance, *reverse(covariance, *later))
+        return Smoother(self._steps, covariance, covariance, Blocks(1, self.group.dim))
 
     @cached_property
     def _ensemble(self) -> tuple[Tensor, Tensor]:
         segment = self.segment
         parts = segment.times, segment.increments, segment.is_straight, *self._propagators
         return corrections(
-            self.group, Course(self.covariance, *parts, self.transition, self.noise), _FINE_STEPS
+            self.group, Forecasts(self.covariance, *parts, self.transition, self.noise), _FINE_STEPS
         )
+
+
+def longest_fine_step(process: Process, typical_step: Tensor) -> Tensor:
+    """Wiggles that a longer step (B,) skipped over would not add their drift."""
+    return (0.5 / process.space.rate.amax(1)).clamp(typical_step, 64 * typical_step)
 
 
 def _run_axes(transition: Tensor, shocks: Tensor) -> Tensor:

@@ -46,3 +46,11 @@ def apply(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def outer(vector: Tensor) -> Tensor:
     return vector.unsqueeze(-1) * vector.unsqueeze(-2)
+
+
+def flatten_batch(tensor: Tensor, batch: torch.Size, event_axes: int) -> Tensor:
+    """The tensor with its leading axes stretched to `batch`, and then joined into one."""
+    if not batch:
+        return tensor.unsqueeze(0)
+    event = tensor.shape[-event_axes:]
+    return tensor.expand(*batch, *event).reshape(-1, *event)

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compiled.algebra import solve
+from ..compiled.matrixwise import map_matrices
 from ..groups import Group
+from .geometry import angular_axes, structure, turn
 from .indexing import after, apply, before, nearest_marked, positions, take
-from .linearise import Linearisation, Problem, Reference
-from .observations import Knots, Observations, Sensor
-from .prior import Prior, angular_axes, factor_mask, turn
+from .linearise import Reference
+from .passes import passes_over
+from .problem import Problem
+from .process import Process
+from .search import ConvergenceError
+from .timeline import Knots, Timeline
 
 # One Exp is exact only about a fixed axis. A step that turns by more than this is cut into finer ones.
-_LONGEST_TURN = 1.0
+LONGEST_TURN = 1.0
 _FINE_TURN = 0.5
+# A gap is cut if one Exp would miss by the pose's standard deviation there, and then until it misses this part of it.
+_MISS_LEFT = 0.1
 # A step this much longer than the typical one is a gap: the nearest rotation across it may be the wrong one.
 _GAP = 1.5
-_LONG_GAP = 2.5
-_MOST_SWERVES = 32
+#: A step this much longer than the median one has room for another.
+ROOM_FOR_A_KNOT = 1.75
+_MOST_PIECES_FOR_A_MISS = 1000
 _MOST_ADDED_KNOTS = 2_000_000
 
 
@@ -37,120 +46,158 @@ class Splits(Enum):
 
 
 @torch.no_grad()
-def lay_out(
-    prior: Prior, sensors: Sequence[Sensor], data: Observations, splits: Splits = Splits.LOST
-) -> Reference:
+def lay_out(problem: Problem, splits: Splits = Splits.LOST) -> tuple[Knots, Reference]:
     """Knots and a first reference. They depend on the data and the hyperparameters, and on nothing else."""
-    group, knots, steps = prior.group, data.knots, data.knots.steps
-    is_anchor = data.is_anchor | (knots.sensor < 0)
-    at_rest = torch.zeros_like(data.moves)
-    spread = angular_spread(prior, steps.amax(1, keepdim=True))
-    if prior.intensity is not None or spread.max() > _LONGEST_TURN:
-        spread = angular_spread(prior, steps, prior.level(knots.middles))
-    moves = turn(group, data.moves)
-    is_gap = steps > _GAP * data.typical_step[:, None]
-    is_doubtful = doubtful_gaps(data) | (is_gap & (spread > _LONGEST_TURN))
-    is_unknown = is_doubtful | (turn(group, prior.mean_velocity)[:, None] * steps > _LONGEST_TURN)
-    is_unknown = is_unknown | (is_anchor & ~before(is_anchor))
-    pieces = _pieces_for_swerving(prior, data)
-    if not (is_unknown | ~is_anchor | (torch.maximum(moves, spread) > _LONGEST_TURN) | (pieces > 1)).any():
-        return Reference(knots, _continuous(prior, data.guess), at_rest)
+    timeline, process = problem.timeline, problem.process
+    problem, group, knots, steps = problem.on(timeline.knots), process.group, timeline.knots, timeline.steps
+    spread = _angular_spread(group, problem.grid.noise[..., 0])
+    turns = torch.maximum(turn(group, timeline.moves), turn(group, problem.grid.drift[..., 0]))
+    room, is_anchor = steps / timeline.median_step[:, None], timeline.is_anchor | (knots.sensor < 0)
+    has_room = (room > ROOM_FOR_A_KNOT) & (not group.is_abelian)
+    # Only near a gap can a step turn much further than its neighbours do.
+    if not ((torch.maximum(_GAP**2 * turns, spread) > LONGEST_TURN) | has_room | ~is_anchor).any() and (
+        not group.is_abelian or not doubtful_gaps(timeline).any()
+    ):
+        return knots, Reference(_continuous(problem, timeline.guess))
 
+    is_gap = steps > _GAP * timeline.typical_step[:, None]
+    is_unknown = (
+        doubtful_gaps(timeline) | (is_gap & (spread > LONGEST_TURN)) | (is_anchor & ~before(is_anchor))
+    )
+    is_unknown |= turn(group, problem.grid.drift[..., 0]) > LONGEST_TURN
     knots = knots._replace(is_split=(spread > math.pi) & (is_gap | (splits is Splits.LOST)))
-    # Sensors that need a good reference would mislead a pass that has none yet.
-    helps = [i == data.guide or sensor.likelihood.observes_velocity for i, sensor in enumerate(sensors)]
-    helps_at = torch.tensor([*helps, False], device=steps.device)
-
-    def survey(knots: Knots, guess: Tensor, is_unknown: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Smooths with the unknown steps cut. Gives the increments, their turns, and the velocities."""
-        trusted = knots._replace(sensor=knots.sensor.masked_fill(~helps_at[knots.sensor], -1))
-        problem = Problem.build(prior, sensors, trusted._replace(is_split=is_unknown | knots.is_split))
-        poses = _continuous(prior, _fill(group, knots.times, knots.sensor == data.guide, guess, None))
-        states = Linearisation(problem, poses, poses.new_zeros(*poses.shape[:2], group.dim)).chain.means()[
-            ..., 0
-        ]
-        increments, turns = _implied_increments(prior, knots.steps, states)
-        smoothed = group.retract(poses, states[..., : group.dim])
-        seen = turn(group, group.difference(before(smoothed), smoothed))
-        return increments, torch.maximum(turns, seen), prior.velocity(prior.local(states))
-
-    guess = data.guess
-    increments, turns, velocities = survey(knots, guess, is_unknown)
-    if not group.is_abelian:
-        turns = torch.maximum(turns, spread.clamp(max=math.pi))
-    pieces = torch.where(turns > _LONGEST_TURN, (turns / _FINE_TURN).ceil(), 1.0).maximum(pieces)
+    survey = _Survey(problem, knots, timeline.is_anchor, timeline.guess, is_unknown)
+    if not survey.turns.isfinite().all():
+        raise ConvergenceError(
+            "diverged", (~survey.turns.isfinite().all(1)).nonzero()[:, 0].tolist(), len(steps)
+        )
+    turns = survey.turns if group.is_abelian else torch.maximum(survey.turns, spread.clamp(max=math.pi))
+    pieces = torch.where(turns > LONGEST_TURN, (turns / _FINE_TURN).ceil(), 1.0)
+    if has_room.any():
+        pieces = pieces.maximum(torch.where(has_room, survey.pieces_for_the_miss(room), 1.0))
     is_cut = (pieces > 1) & (steps > 0) & ~knots.is_split
     if is_cut.any():
-        knots, source = _subdivide(knots, torch.where(is_cut, pieces, 1.0))
-        guess, is_unknown = take(guess, source), take(is_unknown, source) & (knots.sensor >= 0)
-        increments, _, velocities = survey(knots, guess, is_unknown)
-    poses = _fill(group, knots.times, knots.sensor == data.guide, guess, increments)
-    return Reference(knots, _continuous(prior, poses), velocities)
+        knots, source, is_old = _subdivide(knots, torch.where(is_cut, pieces, 1.0))
+        is_anchor, is_unknown = (take(part, source) & is_old for part in (timeline.is_anchor, is_unknown))
+        survey = _Survey(problem, knots, is_anchor, take(timeline.guess, source), is_unknown)
+    elif not knots.is_split.any():
+        knots = timeline.knots
+    return knots, Reference(_continuous(problem, survey.path()), problem.state.without_pose(survey.states))
 
 
-def _pieces_for_swerving(prior: Prior, data: Observations) -> Tensor:
-    """Into how many pieces (B, K or 1) a step is cut so that a turn within it can move the body sideways.
+class _Survey:
+    """One pass over the anchors and the sensors of rates, with the steps of unknown winding cut."""
 
-    One Exp leaves that out. For a fast vehicle in a gap it is most of the doubt, however small the turn.
-    """
-    group, steps = prior.group, data.knots.steps
-    room = steps / data.typical_step[:, None]
-    is_coupled = factor_mask(group, lambda factor: factor.decoupled != factor, "dim", steps)
-    if group.decoupled == group or not (room > _LONG_GAP).any():
-        return torch.ones_like(steps[:, :1])
-    is_angular = angular_axes(group, steps.device)
-    spread = (prior.discretise(steps)[1][..., 0, 0] * prior.level(data.knots.middles)).sqrt()
-    swerve = (data.moves * (is_coupled & ~is_angular)).norm(dim=-1) * (
-        spread * (is_coupled & is_angular)
-    ).amax(-1)
-    ratio = (swerve / spread.masked_fill(is_angular | ~is_coupled, math.inf).amin(-1)).nan_to_num(0.0)
-    pieces = (ratio / _FINE_TURN).ceil().minimum(room.round()).clamp(1, _MOST_SWERVES)
-    return torch.where((room > _LONG_GAP) & (ratio > _LONGEST_TURN), pieces, 1.0)
+    def __init__(
+        self, problem: Problem, knots: Knots, is_anchor: Tensor, guess: Tensor, is_unknown: Tensor
+    ) -> None:
+        self.knots, self.is_anchor, self.guess, self.group = knots, is_anchor, guess, problem.frame.own
+        # Sensors that need a good reference would mislead a pass that has none yet.
+        needs_pose = torch.tensor([*(own.pose for own in problem.timeline.needs), True], device=guess.device)
+        trusted = knots.sensor.masked_fill(needs_pose[knots.sensor] & ~is_anchor, -1)
+        self.problem = replace(
+            problem, knots=knots._replace(sensor=trusted, is_split=is_unknown | knots.is_split)
+        )
+        poses = _continuous(problem, _fill(self.group, knots.times, is_anchor, guess, None))
+        passes = passes_over(self.problem, Reference(poses))
+        passes.run()
+        self.states = passes.means
+        self.increments, turns = _implied_increments(self.problem, self.states)
+        smoothed = self.group.retract(poses, problem.state.pose(self.states))
+        self.moves = self.group.difference(before(smoothed), smoothed)
+        #: The most (B, K) that each step may turn.
+        self.turns = torch.maximum(turns, turn(self.group, self.moves))
+
+    def path(self) -> Tensor:
+        return _fill(self.group, self.knots.times, self.is_anchor, self.guess, self.increments)
+
+    def pieces_for_the_miss(self, room: Tensor) -> Tensor:
+        """Into how many pieces (B, K) to cut each step, so that what its Exp misses is lost in the doubt there.
+
+        None is shorter than the median step: the readings' own steps miss as much, and the fit has allowed for it.
+        """
+        problem, process, steps = self.problem, self.problem.process, self.knots.steps
+        (velocity,) = process.rates(problem.state.local(self.states), 1)
+        ends = torch.stack([before(velocity), velocity]) * steps.unsqueeze(-1)
+        # Over a step h, one Exp misses h² [v, Δv] / 12. The doubt about Δv counts as its size does.
+        doubt = problem.grid.noise[..., 0]
+        travel = ends.square().amax(0).maximum(self.moves.square()) + doubt
+        change = 4 * (ends - self.moves).square().amax(0) + 12 * doubt
+        bracket = (travel @ structure(self.group, steps.device).square().flatten(1)).unflatten(
+            -1, (self.group.dim, -1)
+        )
+        # Given both its ends, a step is as unsure in the middle as a forecast a quarter of the way.
+        variance = process.at_level(process.discretise(steps / 4)[1], self.knots.middles)[..., 0, 0]
+        miss = (apply(bracket, change) / (variance + _least_noise(problem))).nan_to_num(0.0).amax(
+            -1
+        ).sqrt() / 12
+        pieces, room = (miss / _MISS_LEFT).sqrt().ceil(), room.round()
+        pieces = torch.where(2 * pieces > room, room, pieces).clamp(max=_MOST_PIECES_FOR_A_MISS)
+        return torch.where(miss > 1, pieces, 1.0)
 
 
-def _continuous(prior: Prior, poses: Tensor) -> Tensor:
+def _least_noise(problem: Problem) -> Tensor | float:
+    """The variance (B, 1, dim) of the most precise pose."""
+    noises = [own.noise.covariance.diagonal(dim1=-2, dim2=-1) for own in problem.sensors if own.noise]
+    return torch.cat(noises, 1).nan_to_num(math.inf).amin(1, keepdim=True) if noises else 0.0
+
+
+def _continuous(problem: Problem, poses: Tensor) -> Tensor:
     """The same path with no jump of a quaternion's sign or, where angles commute, of a whole turn."""
-    group = prior.group
+    group = problem.frame.own
     if not (group.is_abelian and any(group.angular)):
         return group.align_signs(poses)
-    earlier = torch.cat([prior.opening[0] if prior.opening else poses[:, :1], poses[:, :-1]], 1)
+    earlier = torch.cat([problem.past.pose if problem.past else poses[:, :1], poses[:, :-1]], 1)
     jumps = poses - earlier - group.difference(earlier, poses)
     return poses - math.tau * (jumps / math.tau).round().cumsum(1)
 
 
-def doubtful_gaps(data: Observations) -> Tensor:
+def doubtful_gaps(timeline: Timeline) -> Tensor:
     """The gaps (B, K) across which the first guess turns, or may turn, too far to be sure of the winding."""
-    steps, moves, typical = data.knots.steps, turn(data.group, data.moves), data.typical_step[:, None]
+    steps, moves, typical = (
+        timeline.steps,
+        turn(timeline.group, timeline.moves),
+        timeline.typical_step[:, None],
+    )
     speed = moves / torch.maximum(steps, typical)
     expected = torch.maximum(torch.maximum(before(speed), after(speed)) * steps, moves)
-    return (steps > _GAP * typical) & (expected > _LONGEST_TURN)
+    return (steps > _GAP * typical) & (expected > LONGEST_TURN)
 
 
-def angular_spread(prior: Prior, steps: Tensor, level: Tensor | float = 1.0) -> Tensor:
-    """The largest standard deviation (B, K) of an angle's increment over each step, given the state."""
-    variance = prior.discretise(steps)[1][..., 0, 0] * level
-    return (variance * variance.new_tensor(prior.group.angular)).amax(-1).sqrt()
+def reach(process: Process, steps: Tensor) -> Tensor:
+    """How far (B, K) the prior lets each step turn, given the state."""
+    spread = _angular_spread(process.group, process.discretise(steps)[1][..., 0, 0])
+    return spread + turn(process.group, process.mean_velocity)[:, None] * steps
 
 
-def _implied_increments(prior: Prior, steps: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+def _angular_spread(group: Group, variances: Tensor) -> Tensor:
+    return (variances * angular_axes(group, variances.device)).amax(-1).sqrt()
+
+
+def _implied_increments(problem: Problem, states: Tensor) -> tuple[Tensor, Tensor]:
     """Each step's increment given the kernel's states at its ends, and the most it may turn on the way."""
-    transition, noise = prior.discretise(steps)
-    start, end = prior.local(before(states)), prior.local(states)
-    drift = prior.mean_velocity[:, None] * steps[..., None]
-    forward = apply(transition, start)
-    parity = states.new_tensor([role.parity for role in prior.space.roles])
-    increments = forward[..., 0] + drift
-    turns = torch.maximum(
-        turn(prior.group, increments), turn(prior.group, drift - apply(transition, end * parity)[..., 0])
-    )
-    if prior.space.size > 1:
-        surprise = solve(noise[..., 1:, 1:], (end - forward)[..., 1:, None])[0]
-        increments = increments + (noise[..., :1, 1:] @ surprise)[..., 0, 0]
-    return increments, torch.maximum(turns, turn(prior.group, increments))
+    grid, state, group = problem.grid, problem.state, problem.frame.own
+    transition, noise = (part.unflatten(-1, (state.layers, -1)) for part in (grid.transition, grid.noise))
+    parity = states.new_tensor([role.parity for role in problem.process.space.roles])
+    start, end = state.local(before(states)), state.local(states)
+    ends = (part.unsqueeze(-1) for part in (start, end, end * parity))
+    increments = [
+        part[..., 0, 0] + grid.drift[..., 0] for part in map_matrices(_across, transition, noise, *ends)
+    ]
+    return increments[0], torch.stack([turn(group, part) for part in increments]).amax(0)
 
 
-def _subdivide(knots: Knots, pieces: Tensor) -> tuple[Knots, Tensor]:
-    """Cuts each step into equal pieces. Also gives the old knot at the end of each new knot's step."""
+def _across(transition: Any, noise: Any, start: Any, end: Any, reversed_end: Any) -> tuple[Any, ...]:
+    """One axis's increment given the states at both ends, at the start alone, and at the end alone."""
+    forward, backward = transition @ start, (transition @ reversed_end)[..., :1, :] * -1.0
+    both = forward[..., :1, :]
+    if noise.shape[-1] > 1:
+        both = both + noise[..., :1, 1:] @ solve(noise[..., 1:, 1:], (end - forward)[..., 1:, :])[0]
+    return both, forward[..., :1, :], backward
+
+
+def _subdivide(knots: Knots, pieces: Tensor) -> tuple[Knots, Tensor, Tensor]:
+    """Cuts each step into equal pieces. Also gives the old knot that ends each new step, and which knots are old."""
     added = float((pieces - 1).sum(1).max())
     if not added <= max(_MOST_ADDED_KNOTS, 8 * pieces.shape[1]):
         raise ValueError(
@@ -162,14 +209,18 @@ def _subdivide(knots: Knots, pieces: Tensor) -> tuple[Knots, Tensor]:
     source = torch.searchsorted(ends, index).clamp(max=ends.shape[1] - 1)
     remaining = take(ends, source) - index
     times = take(knots.times, source) - remaining.clamp(min=0) * take(knots.steps / pieces, source)
-    sensor = take(knots.sensor, source).masked_fill(remaining != 0, -1)
-    return Knots(
-        times, sensor, take(knots.row, source), take(knots.is_split, source) & (remaining == 0)
-    ), source
+    is_old = remaining == 0
+    sensor, is_split = (
+        take(knots.sensor, source).masked_fill(~is_old, -1),
+        take(knots.is_split, source) & is_old,
+    )
+    return Knots(times, sensor, take(knots.row, source), is_split), source, is_old
 
 
 def _fill(group: Group, times: Tensor, is_anchor: Tensor, guess: Tensor, increments: Tensor | None) -> Tensor:
     """Poses that follow the increments from each anchor, with the miss at the next one spread over the way."""
+    if is_anchor.all():
+        return guess
     left, right = nearest_marked(is_anchor)
     from_left, from_right = take(guess, left), take(guess, right)
     if increments is not None:

@@ -1,148 +1,152 @@
-"""The linear-Gaussian chain that approximates the model near a reference path."""
+"""The linear-Gaussian chain that approximates a problem near a reference path, as tensors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..chain import BlockChain, Chain, CoupledSteps, Sites, Start
-from ..compiled.algebra import block, eye, where, zeros
+from ..chain import Chain, CoupledSteps, Sites, Start
+from ..compiled.algebra import block, eye, solve, where, zeros
+from ..compiled.matrixwise import map_matrices
 from ..compiled.pointwise import Formula, evaluate
+from ..compiled.roots import cholesky
 from ..groups import Group
 from ..groups.formulas import Vector, flatten, negate, scale
-from ..likelihoods import Site
-from .flat import flat_variance, may_be_carried
-from .indexing import apply, positions
-from .observations import Knots, Sensor
-from .prior import Prior, angular_axes, as_rows, block_width, turning, unwound
-from .relaxation import solve_fixed_point
+from .acceleration import solve_fixed_point
+from .blocks import Blocks
+from .geometry import block_width, unwound
+from .indexing import apply, take
+from .problem import Problem
+from .sites import Site
+from .smoother import Smoother
 
 # Fewer axes cost less in one chain than it takes to sort them into several.
 _FEWEST_AXES_APART = 4
 
 
 class Reference(NamedTuple):
-    """The path that a chain is linearised about, with its velocity in the prior's group."""
+    """What a chain is linearised about: poses (B, K, width), and chain states (B, K, n) whose δ is zero.
 
-    knots: Knots
+    The states matter only to sensors of rates. None stands for zeros.
+    """
+
     poses: Tensor
-    velocities: Tensor
+    states: Tensor | None = None
 
     def select(self, members: Tensor | slice) -> Reference:
-        return Reference(self.knots.select(members), self.poses[members], self.velocities[members])
+        return Reference(self.poses[members], None if self.states is None else self.states[members])
+
+    def where(self, is_own: Tensor, other: Reference) -> Reference:
+        """This one's marked series (B,), and the other's elsewhere."""
+        poses, mask = self.poses, is_own[:, None, None]
+        if self.states is None or other.states is None:
+            return Reference(torch.where(mask, poses, other.poses), self.states)
+        return Reference(torch.where(mask, poses, other.poses), torch.where(mask, self.states, other.states))
 
 
-@dataclass(frozen=True)
-class Problem:
-    """The parts of the chain that no reference changes: a prior and sensors, laid on knots."""
-
-    prior: Prior
-    knots: Knots
-    #: With one reading for each knot.
-    sensors: tuple[Sensor, ...]
-    #: Each axis's first state (B, 1, dim, m²) and steps (B, K, dim, m²).
-    initial: Tensor
-    transition: Tensor
-    noise: Tensor
-    #: The flat prior's variance (B, K, dim) on the axes that start afresh at a knot, and zero on the others.
-    restart: Tensor
-    #: What the flat priors take from the log-likelihood (B,).
-    normaliser: Tensor
-
-    @classmethod
-    def build(cls, prior: Prior, sensors: Sequence[Sensor], knots: Knots) -> Problem:
-        if any(sensor.likelihood.observes_velocity for sensor in sensors) and prior.is_rough.any():
-            raise ValueError(
-                "A sensor of velocity needs a kernel whose paths have one: put the kernel inside an "
-                "IntegratedKernel, or use a Matérn order of 1.5 or more."
-            )
-        is_loose = knots.is_split.unsqueeze(-1) & turning(prior.group, "dim", knots.times)
-        is_loose[:, 0] = prior.opening is None
-        width = flat_variance(prior, sensors, knots, is_loose.any(-1))
-        transition, noise = (part.flatten(-2).contiguous() for part in prior.discretise(knots.steps))
-        initial = prior.space.initial.flatten(-2).unsqueeze(1) * (prior.opening is None)
-        if prior.intensity is not None:
-            level = prior.level(knots.middles).unsqueeze(-1)
-            initial, noise = initial * level[:, :1], noise * level
-        normaliser = 0.5 * (is_loose.sum(1) * (math.tau * width).log()).sum(-1)
-        readings = tuple(knots.readings(i, sensor) for i, sensor in enumerate(sensors))
-        restart = torch.where(is_loose, width.unsqueeze(1), 0.0)
-        return cls(prior, knots, readings, initial, transition, noise, restart, normaliser)
-
-    def select(self, members: Tensor) -> Problem:
-        sensors = tuple(sensor.select(members) for sensor in self.sensors)
-        tensors = (
-            t[members] for t in (self.initial, self.transition, self.noise, self.restart, self.normaliser)
-        )
-        return Problem(self.prior.select(members), self.knots.select(members), sensors, *tensors)
-
-    def chain(self, steps: CoupledSteps, sites: Sites, start: Start | None) -> Chain | BlockChain:
-        """The group's factors are solved apart, unless a sensor ties them together."""
-        group, likelihood = self.prior.group, self.sensors[0].likelihood
-        is_apart = len(self.sensors) == 1 and likelihood.group == group and likelihood.keeps_axes_apart
-        if is_apart and group.dim >= _FEWEST_AXES_APART and block_width(group) < group.dim:
-            return BlockChain(steps, sites, start, block_width(group))
-        return Chain(steps, sites, start, has_wide_states=may_be_carried(self.sensors))
-
-    @property
-    def has_moving_curvature(self) -> bool:
-        return any(sensor.likelihood.has_moving_curvature for sensor in self.sensors)
-
-    @cached_property
-    def steps(self) -> Tensor:
-        return self.knots.steps.unsqueeze(-1)
-
-    @cached_property
-    def last_real(self) -> Tensor:
-        """Each knot's own index (B, K), or for padding that of the last knot with a reading."""
-        index = positions(self.knots.times)
-        return torch.minimum(index, (index * (self.knots.sensor >= 0)).amax(1, keepdim=True))
-
-    @cached_property
-    def is_real(self) -> Tensor:
-        return (self.last_real == positions(self.knots.times)).unsqueeze(-1)
+def blocks_of(problem: Problem) -> Blocks:
+    """The group's factors are separate chains, unless a sensor ties them together."""
+    group, noise = problem.frame.own, problem.sensors[0].noise
+    is_untied = (
+        len(problem.sensors) == 1 and noise is not None and noise.is_diagonal and problem.frame.is_same
+    )
+    width = block_width(group) if is_untied and group.dim >= _FEWEST_AXES_APART else group.dim
+    return Blocks(group.dim // width, width)
 
 
 class Linearisation:
-    """The chain of (δ, kernel states) at one reference."""
+    """The chain of the state's slots at one reference. It serves gradients, and any device."""
 
-    def __init__(self, problem: Problem, poses: Tensor, velocities: Tensor) -> None:
-        self.problem, self.poses, self.velocities = problem, poses, velocities
-        group = problem.prior.group
-        first, start = problem.prior.opening or (poses[:, :1], None)
-        earlier = torch.cat([first, poses[:, :-1]], 1)
-        *matrices, offset = evaluate(_step_formula(unwound(group)), earlier, poses, problem.restart)
+    def __init__(self, problem: Problem, reference: Reference) -> None:
+        self.problem, self.reference, self.state = problem, reference, problem.state
+        group, poses, grid = problem.frame.own, reference.poses, problem.grid
+        earlier = torch.cat([problem.past.pose if problem.past else poses[:, :1], poses[:, :-1]], 1)
+        *matrices, offset = evaluate(step_formula(unwound(group)), earlier, poses, grid.restart[..., 0])
         carry, mix = (matrix.unflatten(-1, (group.dim, -1)) for matrix in matrices)
-        offset = offset.addcmul(problem.prior.mean_velocity[:, None], problem.steps).unsqueeze(-1)
-        per_axis = problem.initial, problem.transition, problem.noise
-        self.steps = CoupledSteps(carry, mix, offset, problem.restart.unsqueeze(-1), *per_axis)
-        self.sites, self.log_scale = observe(problem, poses, velocities)
-        self.chain = problem.chain(self.steps, self.sites, start)
+        self._blocks = blocks_of(problem)
+        self._steps = self._blocks.steps(
+            CoupledSteps(carry, mix, offset.unsqueeze(-1) + grid.drift, *grid[1:])
+        )
+        self._sites, self._log_scale, self._log_volume = observe(problem, reference)
+        self._chain = self._chain_of(self._sites)
 
-    @cached_property
     def means(self) -> Tensor:
-        """The smoothed chain states (B, K, n, 1). They have a graph only if it was on when first asked for."""
-        return self.chain.means()
+        """The smoothed chain states (B, K, n)."""
+        return self._blocks.join_rows(self._chain.means())[..., 0]
 
-    @property
-    def reference(self) -> Reference:
-        return Reference(self.problem.knots, self.poses.detach(), self.velocities.detach())
+    def smoother(self) -> Smoother:
+        return Smoother(self._steps, self._chain.filtered().covariance, self._chain.marginals(), self._blocks)
+
+    @torch.no_grad()
+    def filtered_at(self, members: Tensor, knots: Tensor) -> Start:
+        """The states (Q, n, 1 or n) at flat indices, given the readings up to them."""
+        blocks = self._blocks
+        index = blocks.members(members), knots.repeat_interleave(blocks.count)
+        mean, covariance = (part[index][:, None] for part in self._chain.filtered())
+        return Start(blocks.join_rows(mean)[:, 0], blocks.join_diagonal(covariance)[:, 0])
+
+    def deviations(self, count: int) -> Tensor:
+        """The filter's standard deviations (B, K, count) of the leading states, as a scale for changes."""
+        return self._deviations(self._chain, count)
 
     def log_evidence(self) -> Tensor:
         """The Laplace approximation (B,), given a first pose. It holds where the reference is the mode."""
-        if not self.problem.has_moving_curvature:
-            return self.chain.log_likelihood() + self.log_scale + self.problem.normaliser
-        keeps_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            evidence = self._follow_the_mode() + self.problem.normaliser
-        return evidence if keeps_graph else evidence.detach()
+        problem = self.problem
+        if not (problem.has_moving_curvature and torch.is_grad_enabled()):
+            return self._blocks.total(self._chain.log_likelihood()) + self._log_scale + problem.normaliser
+        return self._follow_the_mode() + problem.normaliser
+
+    @torch.no_grad()
+    def objective(self, slack: Tensor) -> Tensor:
+        """Minus the log-density (B,) of the reference's poses and the readings, up to a constant.
+
+        A smooth kernel would make the poses' rounding count for most of it, so each may move by `slack` (B, dim).
+        """
+        design, value, noise = self._sites
+        is_empty = value[..., :1, :].isnan()
+        (rows, columns), dim = design.shape[-2:], self.state.dim
+        noise = torch.where(is_empty, eye(noise, rows), noise)
+        pinned = Sites(
+            block(
+                [[self.state.without_pose(design).masked_fill(is_empty, 0.0)], [eye(design, columns)[:dim]]]
+            ),
+            pad(value.masked_fill(is_empty, 0.0), (0, 0, 0, dim)),
+            block(
+                [
+                    [noise, zeros(noise, rows, dim)],
+                    [zeros(noise, dim, rows), slack.square()[:, None].diag_embed()],
+                ]
+            ),
+        )
+        log_root = cholesky(noise).diagonal(dim1=-2, dim2=-1).log().sum((1, 2))
+        misfit = self._blocks.total(self._chain_of(pinned).terms()[0])
+        return 0.5 * misfit + log_root - self._log_scale + self._log_volume
+
+    @torch.no_grad()
+    def left_out(self) -> tuple[Tensor, Tensor]:
+        """How far each knot's reading is from what all others predict: the error, and its squared distance.
+
+        Under the model each distance (B, K) is a chi-square with the reading's dimension. It is NaN without one.
+        """
+        weighted, precision = self._chain.residuals()
+        weighted, error = map(self._blocks.join_rows, (weighted, map_matrices(solve, precision, weighted)[0]))
+        distances = (weighted * error).sum((-2, -1)).nan_to_num(0.0).clamp(min=0)
+        return error.squeeze(-1), distances.masked_fill(self.problem.owner < 0, torch.nan)
+
+    def _chain_of(self, sites: Sites) -> Chain:
+        blocks, past = self._blocks, self.problem.past
+        start = past and Start(blocks.rows(past.mean), blocks.diagonal(past.covariance))
+        return Chain(self._steps, blocks.sites(sites), start, has_wide_states=not self.problem.is_separable)
+
+    @torch.no_grad()
+    def _deviations(self, chain: Chain, count: int) -> Tensor:
+        variances = chain.filtered().covariance.diagonal(dim1=-2, dim2=-1)[..., : count // self._blocks.count]
+        return self._blocks.join_rows(variances.unsqueeze(-1))[..., 0].abs().sqrt_()
 
     def _follow_the_mode(self) -> Tensor:
         """The evidence, with a gradient that counts how the sites' curvature changes as the mode moves.
@@ -150,23 +154,29 @@ class Linearisation:
         Sites taken at a shifted reference ξ give an evidence L(ξ) and a mode T(ξ), and the true mode has
         ξ = T(ξ). With w = ∂L + ∂Tᵀ w, the sum L + w · T has the total derivative as its partial one.
         """
-        group = self.problem.prior.group
-        shift = torch.zeros_like(self.velocities, requires_grad=True)
-        sites, log_scale = observe(self.problem, group.retract(self.poses, shift), self.velocities)
-        value = sites.value + sites.design[..., : group.dim] @ shift.unsqueeze(-1)
-        chain = self.problem.chain(self.steps, sites._replace(value=value), None)
-        evidence, mode = chain.log_likelihood() + log_scale, chain.means()[..., : group.dim, 0]
+        state, (poses, states) = self.state, self.reference
+        count = self.problem.searched
+        shift = poses.new_zeros(*poses.shape[:2], count, requires_grad=True)
+        if self.problem.derivatives:
+            states = state.without_pose(shift) + (0.0 if states is None else states)
+        shifted = Reference(self.problem.frame.own.retract(poses, state.pose(shift)), states)
+        sites, log_scale, _ = observe(self.problem, shifted)
+        value = sites.value + apply(state.pose(sites.design), state.pose(shift)).unsqueeze(-1)
+        chain = self._chain_of(sites._replace(value=value))
+        evidence = self._blocks.total(chain.log_likelihood()) + log_scale
+        mode = self._blocks.join_rows(chain.means())[..., :count, 0]
 
         def pull(output: Tensor, weights: Tensor) -> Tensor:
             return torch.autograd.grad(output, shift, weights, retain_graph=True)[0]
 
-        slope = pull(evidence, torch.ones_like(evidence))
-        weights = solve_fixed_point(lambda weights: pull(mode, weights), slope, deviations(chain, group.dim))
-        return evidence + (weights * mode).sum((1, 2))
+        slope, scale = pull(evidence, torch.ones_like(evidence)), self._deviations(chain, count)
+        return evidence + (solve_fixed_point(lambda weights: pull(mode, weights), slope, scale) * mode).sum(
+            (1, 2)
+        )
 
 
 @cache
-def _step_formula(group: Group) -> Formula:
+def step_formula(group: Group) -> Formula:
     """Ad(Exp(−Ω)), J(Ω) and −Ω for the reference's increment Ω, all zero on the axes that restart."""
 
     def formula(earlier: Vector, pose: Vector, restart: Vector) -> tuple[Vector, ...]:
@@ -183,64 +193,60 @@ def _step_formula(group: Group) -> Formula:
     return formula
 
 
-def deviations(chain: Chain | BlockChain, dim: int) -> Tensor:
-    """The filter's standard deviations (B, K, dim) of δ, as a scale for changes of the reference."""
-    return chain.lead_variances(dim).abs().sqrt_()
-
-
-def observe(problem: Problem, poses: Tensor, velocities: Tensor) -> tuple[Sites, Tensor]:
-    """The sensors' sites on the chain's state, and the sum (B,) of their log-scales."""
-    sites = [_site(problem.prior, sensor, poses, velocities) for sensor in problem.sensors]
-    owner = problem.knots.sensor
-    design, value, noise, log_scale = sites[0]
-    if len(sites) > 1:
-        rows, columns = (max(site.design.shape[axis] for site in sites) for axis in (-2, -1))
-        design, value, noise, log_scale = _enlarge(sites[0], rows, columns)
-        for index, site in enumerate(sites[1:], 1):
-            site, is_own = _enlarge(site, rows, columns), owner == index
-            design = torch.where(is_own[..., None, None], site.design, design)
-            noise = torch.where(is_own[..., None, None], site.noise, noise)
-            value = torch.where(is_own[..., None], site.value, value)
-            log_scale = torch.where(is_own, site.log_scale, log_scale)
-    is_empty = owner < 0
-    if problem.prior.opening is not None:
-        is_empty[:, 0] = True
+def observe(problem: Problem, reference: Reference) -> tuple[Sites, Tensor, Tensor]:
+    """The sites on the chain's state, the sum (B,) of their log-scales, and the part of it that is Exp's volume."""
+    owner, found = problem.owner, [_site(problem, index, reference) for index in range(len(problem.sensors))]
+    rows, columns = (max(site.design.shape[axis] for site, _ in found) for axis in (-2, -1))
+    fields = [*_enlarge(found[0][0], rows, columns), found[0][1]]
+    for index, (site, log_volume) in enumerate(found[1:], 1):
+        is_own = owner == index
+        masks = is_own[..., None, None], is_own[..., None], is_own[..., None, None], is_own, is_own
+        fields = list(map(torch.where, masks, (*_enlarge(site, rows, columns), log_volume), fields))
+    (design, value, noise, *logs), is_empty = fields, owner < 0
     value = value.masked_fill(is_empty.unsqueeze(-1), torch.nan).unsqueeze(-1)
-    design, noise = (part[(None,) * (4 - part.ndim)] for part in (design, noise))
-    return Sites(design, value, noise), torch.where(is_empty, 0.0, log_scale).sum(1)
+    log_scale, log_volume = (part.masked_fill(is_empty, 0.0).sum(1) for part in logs)
+    return Sites(design, value, noise), log_scale, log_volume
 
 
-def _site(prior: Prior, sensor: Sensor, poses: Tensor, velocities: Tensor) -> Site:
-    """A sensor's site, with its design on the leading states of the chain."""
-    likelihood, group = sensor.likelihood, sensor.likelihood.group
-    if not likelihood.observes_velocity:
-        site = likelihood.site(poses, None, sensor.values, *sensor.arguments)
-        return (
-            site if group == prior.group else site._replace(design=site.design @ group.from_decoupled(poses))
+def _site(problem: Problem, index: int, reference: Reference) -> tuple[Site, Tensor]:
+    """A sensor's site at every knot, on the leading states of the chain, and the log-volume in it."""
+    sensor, process, state = problem.on_knots[index], problem.process, problem.state
+    if sensor.noise is not None:
+        site, log_volume = sensor.noise.site(problem.frame, reference.poses, sensor.readings)
+        if (readout := process.readouts[index]) is not None:
+            site = site._replace(
+                design=pad(site.design, (0, state.size - state.dim)) + state.rows(readout)[:, None]
+            )
+        return site, log_volume
+    places, knots = problem.knots.places_of(index, sensor.times.shape[1]), problem.knots
+    poses = take(reference.poses, places)
+    states = (
+        poses.new_zeros(*places.shape, state.size)
+        if reference.states is None
+        else take(reference.states, places)
+    )
+    site = sensor.site(
+        poses, lambda order: problem.frame.rates(poses, process.rates(state.local(states), order))[-1]
+    )
+    count = site.design.shape[-1] // state.dim - 1
+    design = problem.frame.convert(site.design, poses, process.rates(state.local(states), count))
+    if count:
+        readouts = [state.rows(process.derivative(order + 1)) for order in range(count)]
+        design = (
+            design @ block([[eye(design, state.size)[: state.dim]], *([own] for own in readouts)])[:, None]
         )
-    body, change = change_group(group, prior.group, poses, velocities)
-    site = likelihood.site(poses, body, sensor.values, *sensor.arguments)
-    on_pose, on_velocity = (site.design @ change).split(group.dim, -1)
-    # The chain holds the kernel's states themselves, not their change from a reference.
-    value = site.value + apply(on_velocity, velocities - prior.mean_velocity[:, None])
-    on_states = on_velocity @ as_rows(prior.space.drift[:, None, :, 0])[..., group.dim :]
-    return site._replace(design=block([[on_pose, on_states]]), value=value)
-
-
-def change_group(named: Group, own: Group, poses: Tensor, velocities: Tensor) -> tuple[Tensor, Tensor]:
-    """The prior's velocities in the named group, and the matrix that does the same to (δ, δ velocity)."""
-    if named == own:
-        return velocities, eye(poses, 2 * named.dim)
-    change = named.from_decoupled(poses)
-    body = apply(change, velocities)
-    # Turning the body turns its view of a velocity that is fixed in the world.
-    linear = body * ~angular_axes(named, body.device)
-    swing = named.adjoint(named.exp(linear)) - eye(body, named.dim)
-    return body, block([[change, zeros(change, named.dim, named.dim)], [swing, change]])
+        # The chain holds the kernel's states themselves, not their change from a reference.
+        site = site._replace(value=site.value + apply(design, states))
+    # The filter would take a NaN for a missing reading.
+    site = site._replace(design=design, value=site.value.nan_to_num(math.inf))
+    site = Site(*(take(field, knots.rows_of(index)) for field in site))
+    return site, torch.zeros_like(site.log_scale)
 
 
 def _enlarge(site: Site, rows: int, columns: int) -> Site:
     """The same site with more rows, which observe nothing."""
+    if site.design.shape[-2:] == (rows, columns):
+        return site
     extra = rows - site.value.shape[-1]
     filler = pad(eye(site.noise, extra), (rows - extra, 0, rows - extra, 0))
     return Site(

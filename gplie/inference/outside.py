@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import block, eye
+from ..compiled.algebra import eye
 from .forecast import Forecast
+from .geometry import bracket, turning
 from .indexing import apply, outer, take
-from .prior import turning
-from .segment import Dependence, Points
+from .segment import Dependence, Kinds, Points
 
 
 class _Slots(NamedTuple):
@@ -63,17 +63,22 @@ class Outside:
         self.table = table
 
         self.members, self.anchors = keys // 2 // knot_count, keys // 2 % knot_count
-        prior = inside.prior.select(self.members).held_at(segment.times[self.members, self.anchors])
         backward = (keys % 2 == 1).unsqueeze(-1)
-        parity = times.new_tensor([role.parity for role in prior.space.roles]).repeat_interleave(
+        # The noise has the level of the step that is forecast into, or beyond the ends that of the last knot.
+        beside = (self.anchors + 1 - 2 * backward[:, 0]).clamp(0, knot_count - 1)
+        halfway = (segment.times[self.members, self.anchors] + segment.times[self.members, beside]) / 2
+        process = inside.process.select(self.members).held_at(halfway)
+        parity = times.new_tensor([role.parity for role in process.space.roles]).repeat_interleave(
             self.group.dim
         )
         self.parity = torch.where(backward, parity, 1.0)
         self.forecast = Forecast(
-            replace(prior, mean_velocity=torch.where(backward, -prior.mean_velocity, prior.mean_velocity)),
+            replace(
+                process, mean_velocity=torch.where(backward, -process.mean_velocity, process.mean_velocity)
+            ),
             segment.poses[self.members, self.anchors],
             segment.states[self.members, self.anchors] * self.parity,
-            segment.smoother.covariance(self.members, self.anchors).gathered() * outer(self.parity),
+            segment.smoother.covariance(self.members, self.anchors) * outer(self.parity),
             typical_step[self.members],
             table.detach().amax(1),
         )
@@ -87,21 +92,36 @@ class Outside:
     def pose(self) -> Tensor:
         return self.group.retract(self._poses[self.slots], self._bend)
 
-    def velocity(self) -> Tensor:
-        return (apply(self._carry, self.points.velocity()[self.slots]) + self._bend_rate) * self.sign
+    def rate(self, order: int) -> Tensor:
+        rate = apply(self._carry, self.points.rate(order)[self.slots]) + self._bend_rate(order)
+        if order == 2:
+            # The bend also turns the forecast's own velocity.
+            velocity = apply(self._carry, self.points.rate(1)[self.slots])
+            rate = rate + apply(bracket(self.group, velocity), self._bend_rate(1))
+        return rate * self.sign**order
 
-    def covariance(self, with_velocity: bool) -> Tensor:
-        change, offset = self._carry @ self.forecast.correction(self.table)[self.slots], self._bend
-        if with_velocity:
-            nothing = torch.zeros_like(change)
-            change = block([[change, nothing], [nothing, self._carry * self.sign.unsqueeze(-1)]])
-            offset = torch.cat([offset, self._bend_rate * self.sign], -1)
-        return change @ self.points.covariance(with_velocity)[self.slots] @ change.mT + outer(offset)
+    def reading(self, sensor: int) -> Tensor:
+        return self.points.reading(self.forecast.process.readout(sensor))[self.slots]
 
-    def sample(self, deviations: Tensor) -> Tensor:
-        """Draws (Q, count, width), given the anchors' deviations (P, n, count)."""
-        poses = self.forecast.sample(deviations * self.parity.unsqueeze(-1), self.table)
-        return self.group.retract(poses[self.slots], self._share[:, None] * self._miss(poses))
+    def covariance(self, kinds: Kinds) -> Tensor:
+        changes, offsets = [self._carry @ self.forecast.correction(self.table)[self.slots]], [self._bend]
+        for order in range(1, kinds.derivatives + 1):
+            changes.append(self._carry * self.sign.unsqueeze(-1) ** order)
+            offsets.append(self._bend_rate(order) * self.sign**order)
+        if kinds.sensor is not None:
+            changes.append(eye(self._carry, self.group.dim).expand_as(self._carry))
+            offsets.append(torch.zeros_like(self._bend))
+        change = torch.diag_embed(torch.stack(changes, -1), dim1=-4, dim2=-2).flatten(-2).flatten(-3, -2)
+        return change @ self.points.covariance(kinds)[self.slots] @ change.mT + outer(torch.cat(offsets, -1))
+
+    def sample(self, deviations: Tensor, sensor: int | None) -> tuple[Tensor, Tensor | None]:
+        """Poses (Q, count, width) and any sensor's own process, given the anchors' deviations (P, n, count)."""
+        poses, local = self.forecast.sample(deviations * self.parity.unsqueeze(-1), self.table)
+        poses = self.group.retract(poses[self.slots], self._share[:, None] * self._miss(poses))
+        if sensor is None:
+            return poses, None
+        own = (self.forecast.process.readout(sensor)[:, None, :, None] @ local)[..., 0, :].mT
+        return poses, own[self.slots] + self.reading(sensor).unsqueeze(-2)
 
     def extend(self, at: Dependence, marginal: Tensor) -> tuple[Dependence, Tensor]:
         """Writes into the inside's dependence and covariance those of the times beyond the ends."""
@@ -112,7 +132,7 @@ class Outside:
         beyond = ~self.in_split
         where, slots = tuple(i[beyond] for i in self.where), tuple(i[beyond] for i in self.slots)
         on_left = at.on_left.index_put(where, (on_anchor * self.parity[:, None, None])[slots])
-        return at._replace(on_left=on_left), marginal.index_put(where, self.points.covariance(False)[slots])
+        return at._replace(on_left=on_left), marginal.index_put(where, self.points.covariance(Kinds())[slots])
 
     def pair_up(self, cross: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
         """Mends the cross-covariance of pairs in one forecast, and gives each pair's correction."""
@@ -153,9 +173,9 @@ class Outside:
     def _bend(self) -> Tensor:
         return self._share * self._miss(self._poses)
 
-    @property
-    def _bend_rate(self) -> Tensor:
-        return 2 * self._bend / self.elapsed.unsqueeze(-1)
+    def _bend_rate(self, order: int) -> Tensor:
+        """The bend grows with the square of the time."""
+        return 2 * self._bend / self.elapsed.unsqueeze(-1) ** order
 
     @cached_property
     def _carry(self) -> Tensor:

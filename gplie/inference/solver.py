@@ -1,20 +1,21 @@
-"""Solves one set of observations again and again as the hyperparameters change."""
+"""Solves a problem from a cold start, or one timeline again and again as the hyperparameters change."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .chunks import log_evidence
-from .layout import Splits, angular_spread, lay_out
-from .linearise import Linearisation, Problem, Reference
-from .loop import ConvergenceError, converge
-from .observations import Observations, Sensor
-from .prior import Prior, turn
+from .layout import Splits, lay_out, reach
+from .linearise import Reference
+from .placement import place
+from .problem import Problem
+from .search import ConvergenceError, search
+from .solution import Solution
+from .timeline import Knots
 
 # Knots are laid again when the prior's reach over the longest step has changed by this factor.
 _OUTGROWN = 2.0
@@ -25,66 +26,69 @@ _SETBACK = 0.02
 T = TypeVar("T")
 
 
-class Solver:
+def solve(problem: Problem, splits: Splits = Splits.LOST) -> Solution:
+    """From a cold start, so that the result depends on the data and the hyperparameters alone."""
+    return _from_cold(problem, splits, lambda laid, start: Solution(search(laid, start)))
+
+
+def _from_cold(problem: Problem, splits: Splits, work: Callable[[Problem, Reference], T]) -> T:
+    def attempt(knots: Knots, start: Reference) -> T:
+        laid = problem.on(knots)
+        return work(laid, place(laid, start) if problem.timeline.is_adrift else start)
+
+    knots, start = lay_out(problem, splits)
+    try:
+        return attempt(knots, start)
+    except ConvergenceError:
+        cautious = lay_out(problem, Splits.LOST)
+        if cautious[0].is_split.sum() <= knots.is_split.sum():
+            raise
+        return attempt(*cautious)
+
+
+class WarmSolver:
     """Starts each solve from the last one's path and knots, so that an optimiser sees a smooth evidence."""
 
-    def __init__(
-        self, data: Observations, splits: Splits = Splits.LOST_GAPS, hold_knots: bool = False
-    ) -> None:
-        self.data, self.splits, self.hold_knots = data, splits, hold_knots
-        self.reference: Reference | None = None
-        self._reach: Tensor | None = None
-        self._best: Tensor | None = None
+    def __init__(self, hold_knots: bool = False) -> None:
+        self.hold_knots = hold_knots
+        self.knots: Knots | None = None
+        self._reference: Reference
+        self._reach: Tensor
+        self._best: Tensor
 
-    def solve(self, prior: Prior, sensors: Sequence[Sensor]) -> Linearisation:
-        def search(start: Reference) -> tuple[Linearisation, Reference]:
-            solution = converge(Problem.build(prior, sensors, start.knots), start)
-            return solution, solution.reference
-
-        result, self.reference = self._from_best_start(prior, sensors, search)
-        return result
-
-    def log_evidence(self, prior: Prior, sensors: Sequence[Sensor]) -> Tensor:
-        evidence, found = self._from_best_start(prior, sensors, partial(log_evidence, prior, sensors))
-        best = evidence.detach()
-        if self._best is not None and self.reference is not None and found.knots is self.reference.knots:
-            # A line search's wild trial can wind the path wrongly, and the next trial must not start from that.
-            is_sound = (best > self._best - _SETBACK * (1 + self.data.count))[:, None, None]
-            paths = (
-                torch.where(is_sound, new, old)
-                for new, old in zip(found[1:], self.reference[1:], strict=True)
-            )
-            found, best = Reference(found.knots, *paths), best.maximum(self._best)
-        self.reference, self._best = found, best
-        return evidence
-
-    def _from_best_start(
-        self, prior: Prior, sensors: Sequence[Sensor], search: Callable[[Reference], T]
-    ) -> T:
-        if self.reference is not None and (self.hold_knots or not self._is_outgrown(prior)):
+    def log_evidence(self, problem: Problem) -> Tensor:
+        if self.knots is not None and self._still_serves(problem):
             try:
-                return search(self.reference)
+                return self._from_last(problem.on(self.knots))
             except ConvergenceError:
                 if self.hold_knots:
                     raise
-        self._reach = self._measure_reach(prior)
-        start = lay_out(prior, sensors, self.data, self.splits)
-        try:
-            return search(start)
-        except ConvergenceError:
-            cautious = lay_out(prior, sensors, self.data, Splits.LOST)
-            if cautious.knots.is_split.sum() <= start.knots.is_split.sum():
-                raise
-            return search(cautious)
+        self.knots, evidence, self._reference = _from_cold(
+            problem, Splits.LOST_GAPS, lambda laid, start: (laid.knots, *log_evidence(laid, start))
+        )
+        self._reach, self._best = _longest_reach(problem), evidence.detach()
+        return evidence
 
-    def _is_outgrown(self, prior: Prior) -> bool:
-        if self._reach is None or not any(prior.group.angular):
+    def _from_last(self, problem: Problem) -> Tensor:
+        evidence, found = log_evidence(problem, self._reference)
+        # A line search's wild trial can wind the path wrongly, and the next trial must not start from that.
+        is_sound = evidence.detach() > self._best - _SETBACK * (1 + problem.timeline.count)
+        self._reference, self._best = (
+            found.where(is_sound, self._reference),
+            self._best.maximum(evidence.detach()),
+        )
+        return evidence
+
+    def _still_serves(self, problem: Problem) -> bool:
+        states = self._reference.states
+        if states is not None and states.shape[-1] != problem.state.size:
             return False
-        ratio = self._measure_reach(prior) / self._reach
-        return bool(((ratio > _OUTGROWN) | (ratio < 1 / _OUTGROWN)).any())
+        if self.hold_knots or not any(problem.frame.own.angular):
+            return True
+        ratio = _longest_reach(problem) / self._reach
+        return not ((ratio > _OUTGROWN) | (ratio < 1 / _OUTGROWN)).any()
 
-    @torch.no_grad()
-    def _measure_reach(self, prior: Prior) -> Tensor:
-        longest = self.data.knots.steps.amax(1, keepdim=True)
-        reach = angular_spread(prior, longest) + turn(prior.group, prior.mean_velocity)[:, None] * longest
-        return reach.clamp(min=_NEGLIGIBLE_TURN)
+
+@torch.no_grad()
+def _longest_reach(problem: Problem) -> Tensor:
+    return reach(problem.process, problem.timeline.steps.amax(1, keepdim=True)).clamp(min=_NEGLIGIBLE_TURN)

@@ -8,9 +8,12 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..compiled.algebra import where
 from ..groups import Group
-from .base import PoseLikelihood, Site
+from ..groups.formulas import Vector, block_diagonal, dot, flatten
+from ..inference import PoseNoise
 from .parameters import Positive, register_positive
+from .pose import PoseLikelihood
 from .screening import screen
 
 
@@ -21,7 +24,6 @@ class ContaminatedLikelihood(PoseLikelihood):
     (*batch_shape, dim), and the rate is (*batch_shape, 1).
     """
 
-    keeps_axes_apart = True
     outlier_noise = Positive()
     outlier_rate = Positive()
     noise = Positive()
@@ -38,29 +40,15 @@ class ContaminatedLikelihood(PoseLikelihood):
         """That of a pose that is not wild."""
         return torch.diag_embed(self.noise)
 
-    def site_arguments(self) -> tuple[Tensor, ...]:
-        wide = self.noise + self.outlier_noise
-        return (
-            self.typical_covariance().unsqueeze(-3),
-            wide[..., None, None, :],
-            self.outlier_rate[..., None, None],
+    def law(self) -> PoseNoise:
+        narrow, rate = self.noise.double(), self.outlier_rate.double()
+        wide = narrow + self.outlier_noise
+        peaks = (
+            log_share - variances.log().sum(-1, keepdim=True) / 2
+            for log_share, variances in (((-rate).log1p(), narrow), (rate.log(), wide))
         )
-
-    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        narrow = arguments[0].diagonal(dim1=-2, dim2=-1)
-        wide, rate = arguments[1][..., 0, :], arguments[2][..., 0, 0]
-        design, residual, _, log_volume = self.gaussian_site(pose, observed, arguments[0])
-
-        def log_normal(variance: Tensor) -> Tensor:
-            """Without the factor of 2π, which cancels."""
-            return -0.5 * (residual.square() / variance + variance.log()).sum(-1)
-
-        good, wild = (-rate).log1p() + log_normal(narrow), rate.log() + log_normal(wide)
-        variance = 1 / (
-            (good - wild).sigmoid()[..., None] / narrow + (wild - good).sigmoid()[..., None] / wide
-        )
-        log_scale = log_volume + torch.logaddexp(good, wild) - log_normal(variance)
-        return Site(design, residual, torch.diag_embed(variance), log_scale)
+        parameters = torch.cat([1 / narrow, 1 / wide, *peaks], -1).unsqueeze(-2)
+        return PoseNoise(narrow.diag_embed().unsqueeze(-3), True, _mixture, parameters)
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """The poses, with wild ones put between their neighbours. One that started on itself would stay."""
@@ -73,3 +61,20 @@ class ContaminatedLikelihood(PoseLikelihood):
         start, stop = (times.gather(1, end) for end in ends)
         fraction = torch.where(stop > start, (times - start) / (stop - start), 0.0).unsqueeze(-1)
         return self.group.retract(left, fraction * self.group.difference(left, right))
+
+
+def _mixture(residual: Vector, covariance: Vector, parameters: Vector) -> tuple[Vector, Vector, Vector]:
+    """Each part's precision counts by the chance that the pose is of it. No density has the factor of 2π."""
+    dim, squares = len(residual), [entry * entry for entry in residual]
+    narrow, wide = parameters[:dim], parameters[dim : 2 * dim]
+    good, wild = (
+        peak - 0.5 * dot(squares, own) for peak, own in zip(parameters[-2:], (narrow, wide), strict=True)
+    )
+    is_wild = wild > good
+    odds = where(is_wild, good - wild, wild - good).exp()
+    larger, smaller = 1.0 / (1.0 + odds), odds / (1.0 + odds)
+    shares = where(is_wild, smaller, larger), where(is_wild, larger, smaller)
+    precisions = [dot(shares, pair) for pair in zip(narrow, wide, strict=True)]
+    log_normal = 0.5 * (sum(own.log() for own in precisions) - dot(squares, precisions))
+    noise = flatten(block_diagonal([[[1.0 / own]] for own in precisions]))
+    return residual, noise, [where(is_wild, wild, good) - larger.log() - log_normal]

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..densities.checks import require_covariance
+from ..checks import refuse_rows, require_covariance
 from ..groups import SE2, SE3, SO3, Group, Sim3
-from .base import PoseLikelihood, Site, refuse_rows
+from ..inference import PoseNoise
+from .parameters import Positive
+from .pose import PoseLikelihood
+from .tails import register_freedom, student, student_parameters
 
 # Where each group's tangent axes are among ROS's x, y, z, roll, pitch, yaw.
 _ROS_AXES: dict[Group, list[int]] = {SE3(): [0, 1, 2, 3, 4, 5], SO3(): [3, 4, 5], SE2(): [0, 1, 5]}
@@ -20,16 +23,17 @@ class KnownCovarianceLikelihood(PoseLikelihood):
     """yₖ = g Exp(ε), with ε ~ N(0, covarianceₖ) in the body frame.
 
     `covariance` is (..., N, dim, dim), or (dim, dim) for every pose. That of a missing pose may be NaN.
+    `deg_free` makes ε Student's t with that scale, and is where its degrees of freedom start.
     """
 
-    has_moving_curvature = False
+    covariance: Tensor
+    deg_free = Positive()
 
-    def __init__(self, group: Group, covariance: Any) -> None:
+    def __init__(self, group: Group, covariance: Any, deg_free: Any = None) -> None:
         super().__init__(group)
-        covariance = _matrices(covariance, group.dim)
-        covariance = covariance if covariance.ndim > 2 else covariance.unsqueeze(0)
-        require_covariance("covariance", covariance[~covariance.isnan().any((-2, -1))], definite=True)
-        self.register_buffer("covariance", covariance.clone())
+        self.register_constant("covariance", read_covariance(covariance, group.dim))
+        if deg_free is not None:
+            register_freedom(self, deg_free)
 
     @classmethod
     def from_ros(cls, group: Group, poses: Any, covariance: Any) -> KnownCovarianceLikelihood:
@@ -68,10 +72,18 @@ class KnownCovarianceLikelihood(PoseLikelihood):
         return cls(group, to_world @ covariance @ to_world.mT)
 
     def typical_covariance(self) -> Tensor:
-        return self.covariance.nanmean(-3)
+        spread = 1.0 if self.deg_free is None else self.deg_free / (self.deg_free - 2)
+        return self.covariance.nanmean(-3) * spread
 
-    def site_arguments(self) -> tuple[Tensor, ...]:
-        return (self.covariance,)
+    def law(self) -> PoseNoise:
+        if self.deg_free is None:
+            return PoseNoise(self.covariance)
+        return PoseNoise(
+            self.covariance,
+            False,
+            student,
+            student_parameters(self.covariance, self.deg_free, self.group.dim),
+        )
 
     def clean(self, observed: Tensor) -> Tensor:
         if self.covariance.shape[-3] == observed.shape[-2]:
@@ -79,8 +91,13 @@ class KnownCovarianceLikelihood(PoseLikelihood):
             refuse_rows(is_unknown & ~observed.isnan().any(-1), "has a pose, but its covariance is NaN")
         return super().clean(observed)
 
-    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        return self.gaussian_site(pose, observed, arguments[0])
+
+def read_covariance(covariance: Any, size: int) -> Tensor:
+    """Positive definite matrices (..., N or 1, size, size). One with a NaN is unknown."""
+    covariance = _matrices(covariance, size)
+    covariance = covariance if covariance.ndim > 2 else covariance.unsqueeze(0)
+    require_covariance("covariance", covariance[~covariance.isnan().any((-2, -1))], definite=True)
+    return covariance
 
 
 def _matrices(covariance: Any, size: int) -> Tensor:

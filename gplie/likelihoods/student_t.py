@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor
 
 from ..groups import Group
-from .base import PoseLikelihood, Site
+from ..inference import PoseNoise
 from .parameters import Positive, register_positive
+from .pose import PoseLikelihood
+from .tails import register_freedom, student, student_parameters
 
 _NEIGHBOURS = 2
 
@@ -22,7 +23,6 @@ class StudentTLikelihood(PoseLikelihood):
     `noise` (*batch_shape, dim) holds the squared scales, and `deg_free` (*batch_shape, 1) is above 2.
     """
 
-    keeps_axes_apart = True
     noise = Positive()
     deg_free = Positive()
 
@@ -38,31 +38,14 @@ class StudentTLikelihood(PoseLikelihood):
         super().__init__(group)
         self.batch_shape = torch.Size(batch_shape)
         register_positive(self, "noise", (*batch_shape, group.dim), 1e-2, noise_prior, noise_constraint)
-        shape, above_two = (*batch_shape, 1), gpytorch.constraints.GreaterThan(2.0)
-        register_positive(self, "deg_free", shape, 4.0, deg_free_prior, deg_free_constraint, above_two)
+        register_freedom(self, 4.0, deg_free_prior, deg_free_constraint)
 
     def typical_covariance(self) -> Tensor:
         return torch.diag_embed(self.noise * self.deg_free / (self.deg_free - 2))
 
-    def site_arguments(self) -> tuple[Tensor, ...]:
-        return torch.diag_embed(self.noise).unsqueeze(-3), self.deg_free[..., None, None]
-
-    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        scale, freedom, dim = arguments[0], arguments[1][..., 0, 0], self.group.dim
-        design, residual, _, log_volume = self.gaussian_site(pose, observed, scale)
-        distance = (residual.square() / scale.diagonal(dim1=-2, dim2=-1)).sum(-1)
-        # The weight gives the right gradient. As a curvature it would be too sure, by this factor on average.
-        weight, excess = (freedom + dim) / (freedom + distance), (freedom + dim + 2) / (freedom + dim)
-        # Both densities are taken without their common factor, det(2π scale)^(−½).
-        log_student = (
-            torch.lgamma((freedom + dim) / 2)
-            - torch.lgamma(freedom / 2)
-            - dim / 2 * (freedom / 2).log()
-            - (freedom + dim) / 2 * (distance / freedom).log1p()
-        )
-        log_normal = dim / 2 * (weight / excess).log() - weight * excess * distance / 2
-        noise = scale * (excess / weight)[..., None, None]
-        return Site(design, residual * excess.unsqueeze(-1), noise, log_volume + log_student - log_normal)
+    def law(self) -> PoseNoise:
+        scale = torch.diag_embed(self.noise).unsqueeze(-3)
+        return PoseNoise(scale, True, student, student_parameters(scale, self.deg_free, self.group.dim))
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """The most central pose among each one's neighbours. An outlier that started on itself would stay."""

@@ -11,9 +11,11 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from linear_operator import operators
 from torch import Tensor
 
+from .. import checks
 from ..compiled.algebra import symmetric
-from ..densities import NoisyDisplacement, WrappedNormal, checks
-from .base import PoseLikelihood
+from ..distributions import WrappedNormal
+from ..distributions.displacement import NoisyDisplacement
+from .pose import PoseLikelihood
 
 # The logarithm of a mean is biased, so a marginal density takes more draws than an expectation.
 _LEAST_MARGINAL_DRAWS = 128

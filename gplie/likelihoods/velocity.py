@@ -5,57 +5,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..checks import require_group
 from ..compiled.algebra import eye
-from ..densities.checks import require_group
 from ..groups import Group
-from .base import LieLikelihood, Site
-from .parameters import Positive, register_constant, register_positive
+from ..inference import BodyState
+from .residual import ResidualLikelihood
 
 
-class VelocityLikelihood(LieLikelihood):
+class VelocityLikelihood(ResidualLikelihood):
     """y = v[axes] + bias + noise, where v is the velocity in the body frame at that instant.
 
     Wheel odometry on SE(2) reads `axes=(0, 2)`: forward speed and turn rate. A `bias` of True or a
     `Parameter` is learned, and a tensor is fixed. `noise` holds variances, one for each axis read.
     """
 
-    observes_velocity = True
-    has_moving_curvature = False
-    noise = Positive()
+    _vectors = ("bias",)
 
     def __init__(
-        self,
-        group: Group,
-        axes: Sequence[int] | None = None,
-        bias: Any = None,
-        noise_prior: Any = None,
-        noise_constraint: Any = None,
-        batch_shape: Any = (),
+        self, group: Group, axes: Sequence[int] | None = None, bias: Any = None, *args: Any, **options: Any
     ) -> None:
         own = list(range(require_group(group).dim) if axes is None else axes)
-        super().__init__(group, len(own))
         if not own or not set(own) <= set(range(group.dim)):
             raise ValueError(f"axes must be among the {group.dim} tangent axes of {group}, got {own}.")
-        self.axes, self.batch_shape = own, torch.Size(batch_shape)
-        register_constant(self, "bias", bias, self.width, self.batch_shape)
-        register_positive(self, "noise", (*batch_shape, self.width), 1e-2, noise_prior, noise_constraint)
+        super().__init__(group, len(own), *args, **options)
+        self.axes = own
+        self.register_vector("bias", bias, self.width, self.batch_shape)
 
-    def site_arguments(self) -> tuple[Tensor, ...]:
-        return torch.diag_embed(self.noise).unsqueeze(-3), self.bias[..., None, None, :]
-
-    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        assert velocity is not None
-        dim, residual = self.group.dim, observed - arguments[1].squeeze(-2) - velocity[..., self.axes]
-        return Site(
-            eye(pose, 2 * dim)[dim:][self.axes], residual, arguments[0], torch.zeros_like(residual[..., 0])
-        )
+    def residual(self, state: BodyState, reading: Tensor) -> Tensor:
+        return reading - self.for_rows("bias", reading.shape[:-1]) - state.velocity[..., self.axes]
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """Dead reckoning from the identity."""
-        velocity = observed @ eye(observed, self.group.dim)[self.axes]
+        velocity = observed.nan_to_num(0.0) @ eye(observed, self.group.dim)[self.axes]
         return self.group.develop((velocity[:, 1:] + velocity[:, :-1]) / 2 * times.diff().unsqueeze(-1))
 
 

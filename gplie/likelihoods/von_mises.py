@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 from torch.special import i0e, i1e
 
-from ..compiled.algebra import eye
 from ..groups import Group, Torus
-from .base import PoseLikelihood, Site
+from ..groups.formulas import Vector
+from ..inference import PoseNoise
 from .parameters import Positive, register_positive
+from .pose import PoseLikelihood
 
 
 class VonMisesLikelihood(PoseLikelihood):
     """p(y | θ) ∝ exp(κ cos(y − θ)) for each angle. `concentration` is κ, of shape (*batch_shape, dim)."""
 
-    # The site's curvature is the Fisher information, which is the same everywhere.
-    has_moving_curvature = False
-    keeps_axes_apart = True
     concentration = Positive()
 
     def __init__(
@@ -40,25 +38,33 @@ class VonMisesLikelihood(PoseLikelihood):
         """That of the wrapped normal with the same mean resultant length."""
         return torch.diag_embed(-2 * _resultant(self.concentration).log())
 
-    def site_arguments(self) -> tuple[Tensor, ...]:
+    def law(self) -> PoseNoise:
+        """The site's curvature is the Fisher information, which is the same everywhere."""
         concentration = self.concentration.double()
-        variance = torch.diag_embed(1 / (concentration * _resultant(concentration)))
-        return variance.unsqueeze(-3), concentration[..., None, None, :]
-
-    def site(self, pose: Tensor, velocity: Tensor | None, observed: Tensor, *arguments: Tensor) -> Site:
-        noise, concentration = arguments[0], arguments[1].squeeze(-2)
-        variance, residual = noise.diagonal(dim1=-2, dim2=-1), observed - pose
-        value = concentration * residual.sin() * variance
-        log_density = (
-            -2 * concentration * (residual / 2).sin().square() - (2 * torch.pi * i0e(concentration)).log()
+        variance = 1 / (concentration * _resultant(concentration))
+        peak = (0.5 * (torch.pi * 2 * variance).log() - (2 * torch.pi * i0e(concentration)).log()).sum(
+            -1, keepdim=True
         )
-        return Site.matching(eye(value, self.group.dim), value, noise, log_density.sum(-1))
+        parameters = torch.cat([concentration, peak], -1).unsqueeze(-2)
+        return PoseNoise(variance.diag_embed().unsqueeze(-3), True, _von_mises, parameters)
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """A running circular mean. Raw angles this noisy would wind at random."""
         width = 2 * int(8 / float(self.concentration.detach().min())) + 1
         points = torch.cat([observed.sin(), observed.cos()], -1).mT
         return torch.atan2(*torch.nn.functional.avg_pool1d(points, width, 1, width // 2).mT.chunk(2, -1))
+
+
+def _von_mises(residual: Vector, covariance: Vector, parameters: Vector) -> tuple[Vector, Vector, Vector]:
+    *concentrations, log_scale = parameters
+    values = []
+    for angle, concentration, variance in zip(
+        residual, concentrations, covariance[:: len(residual) + 1], strict=True
+    ):
+        slope, half = concentration * angle.sin(), (0.5 * angle).sin()
+        values.append(slope * variance)
+        log_scale = log_scale + 0.5 * slope * slope * variance - 2.0 * concentration * half * half
+    return values, covariance, [log_scale]
 
 
 def _resultant(concentration: Tensor) -> Tensor:

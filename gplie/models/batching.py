@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..groups import Group
-from .series import as_tensor
+from .inputs import as_tensor
 
 
 def pad(times: Sequence[Any], poses: Sequence[Any], group: Group | None = None) -> tuple[Any, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..densities import checks
-
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # Seconds since 1970 stay far below this. Milliseconds, and anything finer, are far above it.
 _LATEST_SECOND = 1e11
 
 
-def read_stamps(times: Any, unit: str | None) -> tuple[Tensor, int]:
+def as_ticks(times: Any, unit: str | None) -> tuple[Tensor, int]:
     """The stamps in their own dtype, and how many of their ticks make a second."""
     if unit is not None and unit not in _TICKS_A_SECOND:
         raise ValueError(f"time_unit must be one of {', '.join(_TICKS_A_SECOND)}, got {unit!r}.")
@@ -73,14 +72,31 @@ class Clock:
 
     @classmethod
     def starting_at(cls, times: Any, unit: str | None) -> Clock:
-        stamps, ticks = read_stamps(times, unit)
+        stamps, ticks = as_ticks(times, unit)
         # A float64 stamp has nothing to gain, since the difference of two is exact already.
-        is_exact = stamps.is_floating_point() and ticks == 1
+        if stamps.is_floating_point() and ticks == 1:
+            return cls(0, unit)
         known = stamps[stamps.isfinite()]
-        return cls(0 if is_exact or not len(known) else int(known.min()) // ticks, unit)
+        return cls(0 if not len(known) else int(known.min()) // ticks, unit)
 
     def seconds(self, times: Any) -> Tensor:
-        stamps, ticks = read_stamps(times, self.unit)
+        return self.since_origin(*as_ticks(times, self.unit))
+
+    def second(self, time: Any, most_axes: int = 0) -> float | None:
+        """The same for one plain number that needs no check, in far less time. For anything else, None."""
+        if type(time) is Tensor or type(time) is np.ndarray:
+            is_plain = time.ndim <= most_axes and math.prod(time.shape) == 1 and time.itemsize == 8
+            time = time.item() if is_plain and getattr(time.dtype, "kind", "f") in "if" else None
+        elif most_axes and type(time) is list and len(time) == 1:
+            time = time[0]
+        ticks = _TICKS_A_SECOND[self.unit or "s"]
+        if isinstance(time, float):
+            return float(time - self.origin * ticks) / ticks if abs(time) < _LATEST_SECOND * ticks else None
+        if isinstance(time, int | np.signedinteger) and abs(int(time)) < _LATEST_SECOND * ticks:
+            return (int(time) - self.origin * ticks) / ticks
+        return None
+
+    def since_origin(self, stamps: Tensor, ticks: int) -> Tensor:
         if stamps.is_floating_point():
             return (stamps.double() - float(self.origin * ticks)) / ticks
         # Whole seconds first: a difference in nanoseconds overflows at 292 years.
@@ -94,9 +110,3 @@ class Clock:
             whole = seconds.floor()
             return (whole.long() + self.origin) * ticks + ((seconds - whole) * ticks).round().long()
         return (seconds + self.origin) * ticks
-
-
-def require_precision(times: Any, unit: str | None, step: float) -> None:
-    """Refuses stamps whose dtype cannot resolve steps of this many seconds."""
-    stamps, ticks = read_stamps(times, unit)
-    checks.require_time_precision(stamps, step, ticks)

@@ -39,9 +39,13 @@ def hyperparameters(root: torch.nn.Module) -> Iterator[Hyperparameter]:
         )
 
 
-def series_shape(module: torch.nn.Module) -> torch.Size:
+def learned(module: torch.nn.Module) -> list[Hyperparameter]:
+    return [each for each in hyperparameters(module) if each.raw.requires_grad]
+
+
+def series_shape(module: Any) -> torch.Size:
     """The batch axes of a module that run over series. A kernel's last one runs over the tangent axes."""
-    if isinstance(module, gpytorch.models.GP):
+    if hasattr(module, "mean_velocity"):
         return module.mean_velocity.shape[:-1]
     shape = torch.Size(getattr(module, "batch_shape", ()))
     return shape[:-1] if isinstance(module, gpytorch.kernels.Kernel) else shape

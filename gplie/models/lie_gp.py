@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gpytorch
-import numpy as np
 import torch
 from torch import Tensor
 
 from .. import kernels
-from ..densities.checks import broadcast
+from ..checks import require_float64
+from ..constants import HasConstants
 from ..distributions import WrappedNormal
 from ..groups import Group
-from ..inference import Observations, Prior, Sensor, Solver
-from ..likelihoods import LieLikelihood, PoseLikelihood
-from ..likelihoods.parameters import register_constant
-from .clock import Clock, require_precision
+from ..inference import Problem, Sensor, WarmSolver
+from ..likelihoods import LieLikelihood
+from .assembly import Prior, batch_shape, read_prior_group
+from .clock import Clock
+from .inputs import as_observations, read_query, read_row, read_sensor
 from .intensity import Intensity
-from .objects import from_matrices
 from .posterior import Arrangement, LiePosterior
-from .recording import Recording
-from .series import Series, as_observations
-from .solutions import Solutions
-from .summary import Summary
-
-# A far forecast needs its time only to this part of the way there.
-_FORECAST_PRECISION = 0.005
-_FINEST_QUERY = 0.005
-_TIMES_FOR_A_SCALE = 64
-_NO_CACHE = dict.fromkeys(("solver", "_data", "_batch", "_solutions", "_own_input"))
+from .record import Record
+from .summary import Summary, summarise
 
 
 class PriorAt(NamedTuple):
@@ -42,12 +31,12 @@ class PriorAt(NamedTuple):
     times: Any
 
 
-class LieGP(gpytorch.models.GP):
+class LieGP(HasConstants, gpytorch.models.GP):
     """A path g(t) on the likelihood's group with dg = g ∘ (dx + mean_velocity dt), where x is a GP.
 
     Args:
         times: (..., N), in seconds or `time_unit`, or dates. They may be unsorted and repeated.
-        poses: the likelihood's observations (..., N, width). A row with a NaN is missing.
+        poses: the likelihood's observations (..., N, width). A pose with a NaN is missing.
         likelihood: one of `gplie.likelihoods`.
         covar_module: the kernel of x. Its batch shape is () or (..., 1 or dim), ending in the tangent axis.
         mean_velocity: (..., dim) in the body frame. A tensor is fixed; True or a `Parameter` is learned.
@@ -55,17 +44,13 @@ class LieGP(gpytorch.models.GP):
         initial_path: a first guess (..., N, group.width), for observations that are not poses.
         time_unit: "s", "ms", "us" or "ns": the unit of plain numbers, here and in queries.
 
-    Results have the dtype and device of `poses`. All arithmetic is in float64.
+    Results have the dtype and device of `poses`. All arithmetic is in float64. Gradients reach any times and
+    observations that require one. Threads may call `update` and `predict` at once.
     """
 
-    #: Holds the knots and the last path while the model trains.
-    solver: Solver | None
-    _data: Observations | None
-    _batch: torch.Size
-    _solutions: Solutions
-    _updates: list[Series]
-    #: The tensors that a training loop passes for the model's own data, which need not be checked each time.
-    _own_input: tuple[Tensor, Tensor] | None
+    _like: Tensor
+    likelihood: Any
+    mean_velocity: Tensor
 
     def __init__(
         self,
@@ -78,226 +63,207 @@ class LieGP(gpytorch.models.GP):
         initial_path: Any = None,
         time_unit: str | None = None,
     ) -> None:
+        readings = as_observations(poses, _require_likelihood(likelihood))
+        clock = Clock.starting_at(times, time_unit)
+        self._set_up(clock, readings, likelihood, covar_module, mean_velocity, prior_group)
+        self.set_train_data(times, readings, initial_path)
+
+    @classmethod
+    def of(cls, clock: Clock, sensors: tuple[Sensor, ...], prior: Prior, dtype: torch.dtype) -> LieGP:
+        """The model of sensors that have been checked already."""
+        model, first = cls.__new__(cls), sensors[0]
+        like = first.readings.new_zeros(0, dtype=dtype)
+        model._set_up(clock, like, first.likelihood, prior.kernel, prior.mean_velocity, prior.group)
+        model.other_likelihoods.extend(sensor.likelihood for sensor in sensors[1:])
+        model.intensity, model._record = prior.intensity, Record(clock, sensors)
+        _ = model.batch_shape  # Refuses shapes that do not fit together.
+        return model.to(like)
+
+    def _set_up(
+        self,
+        clock: Clock,
+        like: Tensor,
+        likelihood: Any,
+        kernel: Any,
+        mean_velocity: Any,
+        prior_group: Group | None,
+    ) -> None:
         super().__init__()
+        require_float64(like.device)
         # GPyTorch's hook is a bound method. That cycle would keep a dropped model's gigabytes alive.
         self._load_state_dict_pre_hooks.clear()
         self._register_load_state_dict_pre_hook(LieGP._load_state_hook_ignore_shapes, with_module=True)
-        self.likelihood, self.group = _require_likelihood(likelihood), likelihood.group
-        self.covar_module = kernels.convert(covar_module)
-        self.prior_group = prior_group or self.group
-        if self.prior_group.factors not in (self.group.factors, self.group.decoupled.factors):
-            raise ValueError(
-                f"prior_group must be {self.group} or {self.group.decoupled}, got {prior_group}."
-            )
-        if self.prior_group.factors == self.group.factors:
-            self.prior_group = self.group
+        self.likelihood, self.group = likelihood, likelihood.group
+        self.covar_module = kernels.convert(kernel)
+        self.prior_group = read_prior_group(self.group, prior_group)
         self.other_likelihoods = torch.nn.ModuleList()
         self.intensity: Intensity | None = None
-        poses = as_observations(poses, likelihood)
-        register_constant(self, "mean_velocity", mean_velocity, self.group.dim)
-        self.register_buffer("_like", poses.new_zeros(0).detach(), persistent=False)
+        self.register_vector("mean_velocity", mean_velocity, self.group.dim)
+        self.register_buffer("_like", like.detach().new_zeros(0), persistent=False)
         #: What `gplie.fit` found on the way, as plain values.
         self.fit_report: dict[str, Any] = {}
-        self._recording, self._updates = Recording(Clock.starting_at(times, time_unit)), []
-        self.to(poses.device, poses.dtype)
-        self.set_train_data(times, poses, initial_path)
+        self._record = Record(clock, ())
+        self.to(like.device, like.dtype)
 
     def set_train_data(self, times: Any, poses: Any, initial_path: Any = None) -> None:
         """Replaces the first sensor's observations, and keeps the hyperparameters.
 
         The intensity and the fit's report belong to the old times, and are dropped if those change.
         """
-        series = Series(*(part.detach() for part in self._read(times, poses, self.likelihood)))
-        recording = self.recording.with_first(series, self.group, initial_path)
-        self._batch_shape(recording, self.covar_module.state_space(), self._site_arguments())
-        if self._recording.series and not _same_bits([series.times], [self._recording.series[0].times]):
-            self.intensity, self.fit_report = None, {}
-        self._recording = recording
-        self._clear_cache()
+        with self._record.lock:
+            old = self.sensors
+            new = self._put(0, times, poses, self.likelihood, initial_path)
+            if old and not (old[0].times.shape == new.times.shape and _same_times(old[0].times, new.times)):
+                self.intensity, self.fit_report = None, {}
 
     def add_sensor(self, times: Any, observations: Any, likelihood: LieLikelihood) -> None:
         """Lets another sensor, with its own times, observe the same path. It joins the evidence too."""
         if _require_likelihood(likelihood).group != self.group:
             raise ValueError(f"The sensor is on {likelihood.group}, and the model on {self.group}.")
-        series = Series(*(part.detach() for part in self._read(times, observations, likelihood)))
-        recording = replace(self.recording, series=(*self.recording.series, series))
-        arguments = [*self._site_arguments(), likelihood.site_arguments()]
-        self._batch_shape(recording, self.covar_module.state_space(), arguments)
-        self.other_likelihoods.append(likelihood.to(self._like))
-        self._recording = recording
-        self._clear_cache()
+        with self._record.lock:
+            self._put(1 + len(self.other_likelihoods), times, observations, likelihood)
+            self.other_likelihoods.append(likelihood.to(self._like))
 
-    def update(self, time: Any, pose: Any) -> None:
-        """Adds a pose (..., width) at a time (...), at a cost that does not grow with the past.
+    def update(self, time: Any, pose: Any, sensor: int = 0) -> None:
+        """Adds a reading (..., width) at a time (...), at a cost that does not grow with the past.
 
-        Queries near the newest poses, or after them, then cost as little. Nothing is forgotten: a query
-        further back, or a pose that arrives that late, smooths the whole series again.
+        Queries near the newest readings, or after them, then cost as little. Nothing is forgotten: a query
+        further back, or a reading that arrives that late, smooths the whole series again. Sensors are numbered
+        in the order that they were added.
         """
-        with torch.inference_mode(False), torch.no_grad():
-            poses = from_matrices(as_observations(pose, self.likelihood), self.group)
-            poses = poses.unsqueeze(-2 if poses.shape[-1:] == (self.group.width,) else -1)
-            row = self._read(
-                time[..., None] if isinstance(time, Tensor) else np.asarray(time)[..., None],
-                poses,
-                self.likelihood,
-            )
-            self._solutions.open_stream(self)
-            if broadcast(model=self._batch, pose=row.times.shape[:-1]) != self._batch:
-                raise ValueError(
-                    f"Expected a pose for each series of {tuple(self._batch)}, got {tuple(poses.shape)}."
-                )
-            self._updates.append(row)
-            self._data = self._own_input = self.solver = None
-            self._solutions.append(row.flat(self._batch))
+        record = self._record
+        with record.lock:
+            if not record.take(sensor, time, pose):
+                if sensor not in range(1 + len(self.other_likelihoods)):
+                    raise ValueError(
+                        f"The model's sensors are 0 to {len(self.other_likelihoods)}, got {sensor!r}."
+                    )
+                with torch.inference_mode(False), torch.no_grad():
+                    row = read_row(time, pose, self._likelihoods()[sensor], self.clock, self._like.device)
+                    record.advance(self, sensor, row)
 
     @property
-    def recording(self) -> Recording:
-        if self._updates:
-            self._recording, self._updates = self._recording.extended(self._updates), []
-        return self._recording
+    def clock(self) -> Clock:
+        return self._record.clock
 
     @property
-    def observations(self) -> Observations:
-        """All sensors' readings, merged in time."""
-        return self._data or self.assemble()[2]
+    def sensors(self) -> tuple[Sensor, ...]:
+        """Each sensor's checked rows, in seconds on the model's clock."""
+        return self._record.sensors(self._likelihoods())
+
+    @property
+    def prior(self) -> Prior:
+        return Prior(self.prior_group, self.covar_module, self.mean_velocity, self.intensity)
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
         """The first sensor's times, as numbers in the model's time unit."""
-        return (self.recording.clock.stamps(self.recording.series[0].times),)
+        return (self.clock.stamps(self.sensors[0].times),)
 
     @property
     def train_targets(self) -> Tensor:
-        return self.recording.series[0].values.to(self._like.dtype)
+        return self.sensors[0].readings.to(self._like.dtype)
 
     @property
     def batch_shape(self) -> torch.Size:
-        return self._batch_shape(self.recording, self.covar_module.state_space(), self._site_arguments())
+        return batch_shape(self.prior, self.sensors, self.covar_module.state_space().batch_shape)
+
+    def problem(self) -> Problem:
+        """The model as `gplie.inference` takes it."""
+        return self._record.problem(self.prior, self.sensors)
 
     def __call__(self, times: Any, observation_noise: bool = False) -> Any:
         """In training mode, the prior for `LieMarginalLogLikelihood`. Otherwise the differentiable posterior."""
-        return PriorAt(self, times) if self.training else self._posterior(times, observation_noise)
+        if self.training:
+            return PriorAt(self, times)
+        return self._posterior(times, observation_noise, torch.is_grad_enabled())
 
-    @torch.no_grad()
     def predict(self, times: Any, observation_noise: bool = False) -> LiePosterior:
         """The posterior at any times (..., M), in either mode and with no graph."""
-        return self._posterior(times, observation_noise)
+        return self._posterior(times, observation_noise, False)
 
     def relative(self, t_from: Any, t_to: Any) -> WrappedNormal:
-        """The law of g(t_from)⁻¹ g(t_to). The two ends' errors are correlated, and largely cancel."""
+        """The law of g(t_from)⁻¹ g(t_to). The two ends' errors are correlated, and largely cancel.
+
+        In eval mode it has gradients, as `model(times)` does. They cost nothing until they are asked for.
+        """
+        ends = torch.broadcast_tensors(self._read_query(t_from), self._read_query(t_to))
+
+        def moments(keeps_graph: bool) -> tuple[Tensor, ...]:
+            solution = self._record.solution(self, torch.minimum(*ends), keeps_graph)
+            arrangement = Arrangement(solution.problem.sensors[0].batch, ends[0].shape or torch.Size([1]))
+            results = solution.relative(*map(arrangement.flatten, ends))
+            mean, covariance = (arrangement.restore(part).to(self._like.dtype) for part in results)
+            return (mean, covariance) if ends[0].ndim else (mean.squeeze(-2), covariance.squeeze(-3))
+
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
-            ends = torch.broadcast_tensors(self._read_query(t_from), self._read_query(t_to))
-            path = self._solutions.posterior(self, torch.minimum(*ends))
-            arrangement = Arrangement(self._batch, ends[0].shape or torch.Size([1]))
-            mean, covariance = path.relative(self.group, *map(arrangement.flatten, ends))
-            results = [arrangement.restore(part).to(self._like.dtype) for part in (mean, covariance)]
-            if not ends[0].ndim:
-                results = [part.squeeze(len(arrangement.shape) - 1) for part in results]
-            return WrappedNormal(self.group, results[0], results[1], validate_args=False)
+            mean, covariance = self._record.with_late_graph(self, moments, ends)
+            return WrappedNormal(self.group, mean, covariance, validate_args=False)
 
     def log_evidence(self, times: Any = None, poses: Any = None) -> tuple[Tensor, Tensor]:
         """The log-evidence of all observations given a first pose, and their number, each of the batch's shape.
 
         `times` and `poses` stand in for the first sensor's own.
         """
-        recording = self.recording
-        if poses is not None and not (self._own_input and _same_bits((times, poses), self._own_input)):
-            given = self._read(times, poses, self.likelihood)
-            if _same_bits((times, poses), (times, poses)) and given.matches(recording.series[0]):
-                self._own_input = times.clone(), poses.clone()
-            recording = replace(recording, series=(given, *recording.series[1:]))
-        batch, prior, sensors, data = self._assemble(recording)
-        if data is self._data:
-            solver = self.solver = self.solver or Solver(data)
-        else:
-            solver = Solver(data)
-        return solver.log_evidence(prior, sensors).view(batch).to(self._like.dtype), data.count.view(batch)
-
-    def assemble(self) -> tuple[Prior, list[Sensor], Observations]:
-        """The model as `gplie.inference` takes it: plain float64 tensors with one batch axis."""
-        return self._assemble(self.recording)[1:]
+        record = self._record
+        with record.lock:
+            if poses is None or record.is_own_input(times, poses):
+                sensors, is_own = self.sensors, True
+            else:
+                given = read_sensor(times, poses, self.likelihood, self.clock, self._like.device)
+                sensors, is_own = record.standing_in(given, self._likelihoods(), times, poses)
+            problem = record.problem(self.prior, sensors, is_own)
+            evidence = (record.solver if is_own else WarmSolver()).log_evidence(problem)
+        batch = problem.sensors[0].batch
+        return evidence.view(batch).to(self._like.dtype), problem.timeline.count.view(batch)
 
     def summary(self) -> Summary:
         """The prior and its hyperparameters. Print it to read it."""
-        return Summary.of(self)
+        with self._record.lock:
+            return summarise(self, self.prior, self.sensors, self.fit_report)
 
-    def _posterior(self, times: Any, observation_noise: bool) -> LiePosterior:
-        noise = None
-        if observation_noise:
-            if not isinstance(self.likelihood, PoseLikelihood):
-                raise ValueError(
-                    f"observation_noise needs a sensor of poses, not {type(self.likelihood).__name__}."
-                )
-            noise = self.likelihood.typical_covariance()
-        seconds = torch.atleast_1d(self._read_query(times))
-        path = self._solutions.posterior(self, seconds)
-        if seconds.ndim == len(self._batch) + 2 and seconds.shape[-1] == 1:
-            seconds = seconds.squeeze(-1)
-        return LiePosterior(path, self.group, seconds, self._batch, self._like.dtype, noise, times)
+    def _posterior(self, times: Any, observation_noise: bool, keeps_graph: bool) -> LiePosterior:
+        record = self._record
+        if not (observation_noise or keeps_graph) and (newest := record.newest(self, times)):
+            return LiePosterior.of_newest(self._buffers["_like"].dtype, times, *newest)  # type: ignore[union-attr]
+        if observation_noise and not self.likelihood.reads_poses:
+            raise ValueError(
+                f"observation_noise needs a sensor of poses, not {type(self.likelihood).__name__}."
+            )
+        with torch.set_grad_enabled(keeps_graph):
+            noise = self.likelihood.typical_covariance() if observation_noise else None
+            seconds = torch.atleast_1d(self._read_query(times))
+            solution = record.solution(self, seconds, keeps_graph)
+            return LiePosterior(solution, self._like.dtype, times, seconds, noise)
 
-    def _read(self, times: Any, values: Any, likelihood: LieLikelihood) -> Series:
-        values = as_observations(values, likelihood).to(self._like.device)
-        return Series.read(times, values, likelihood, self._recording.clock)
+    def _put(
+        self, index: int, times: Any, values: Any, likelihood: LieLikelihood, initial_path: Any = None
+    ) -> Sensor:
+        sensor = read_sensor(
+            times, values, likelihood, self.clock, self._like.device, initial_path, index == 0
+        )
+        sensors = [*self.sensors]
+        sensors[index : index + 1] = [sensor]
+        batch_shape(self.prior, sensors, self.covar_module.batch_shape)
+        self._record.put(index, sensor, times, values)
+        return sensor
+
+    def _likelihoods(self) -> tuple[LieLikelihood, ...]:
+        return self.likelihood, *self.other_likelihoods
 
     def _read_query(self, times: Any) -> Tensor:
-        clock, known = self._recording.clock, self._recording.series[0]
-        seconds = clock.seconds(times).to(self._like.device)
-        if not seconds.isfinite().all():
-            raise ValueError("The times asked for must be finite, and one is NaN or infinite.")
-        if seconds.numel():
-            own = known.times.flatten()[:_TIMES_FOR_A_SCALE]
-            own = own[own.isfinite()]
-            farthest = float((seconds.detach() - own.median()).abs().max()) if len(own) else math.inf
-            require_precision(times, clock.unit, max(_FORECAST_PRECISION * farthest, _FINEST_QUERY))
-        return seconds
-
-    def _assemble(self, recording: Recording) -> tuple[torch.Size, Prior, list[Sensor], Observations]:
-        space, arguments = self.covar_module.state_space(), self._site_arguments()
-        batch = self._batch_shape(recording, space, arguments)
-        sensors = recording.sensors(batch, [self.likelihood, *self.other_likelihoods], arguments)
-        is_own = recording is self.recording or recording.series[0].matches(self.recording.series[0])
-        data = self._data if is_own and batch == self._batch else None
-        if data is None:
-            data = recording.merge(self.prior_group, batch, sensors)
-            if is_own:
-                self._data, self._batch, self.solver = data, batch, None
-        prior = Prior.build(self.prior_group, space, self.mean_velocity.double(), batch, data)
-        if self.intensity is not None:
-            prior = replace(prior, intensity=self.intensity.flat(batch))
-        return batch, prior, sensors, data
-
-    def _batch_shape(
-        self, recording: Recording, space: Any, arguments: list[tuple[Tensor, ...]]
-    ) -> torch.Size:
-        axes = space.batch_shape
-        if axes and axes[-1] not in (1, self.group.dim):
-            raise ValueError(
-                f"The kernel's batch shape must end in 1 or {self.group.dim}, the tangent axes of {self.group}; "
-                f"got {tuple(axes)}."
-            )
-        own = {"kernel": axes[:-1], "mean_velocity": self.mean_velocity.shape[:-1]}
-        return broadcast(**own, **recording.batch_shapes(arguments))
-
-    def _site_arguments(self) -> list[tuple[Tensor, ...]]:
-        return [likelihood.site_arguments() for likelihood in (self.likelihood, *self.other_likelihoods)]
+        return read_query(times, self.clock, self._record.early_times).to(self._like.device)
 
     def _clear_cache(self) -> None:
         """GPyTorch calls this on a change of mode and when a state dict is loaded."""
-        self.__dict__.update(_NO_CACHE, _solutions=Solutions())
+        self._record.forget()
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         # The data follow the model to another device, but never to a coarser dtype.
-        super()._apply(fn, *args, **kwargs)
-        self._recording = self.recording.to(self._like.device)
-        self._clear_cache()
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, **_NO_CACHE}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._clear_cache()
+        device = fn(self._like).device
+        require_float64(device)
+        self._record.move_to(device)
+        return super()._apply(fn, *args, **kwargs)
 
 
 def _require_likelihood(likelihood: Any) -> LieLikelihood:
@@ -306,16 +272,5 @@ def _require_likelihood(likelihood: Any) -> LieLikelihood:
     return likelihood
 
 
-def _same_bits(given: Sequence[Any], known: Sequence[Any]) -> bool:
-    """Whether all are tensors that need no gradient, each equal to its counterpart, NaN included."""
-
-    def bits(tensor: Tensor) -> Tensor:
-        return tensor.view({8: torch.int64, 4: torch.int32}.get(tensor.element_size(), tensor.dtype))
-
-    return all(
-        isinstance(a, Tensor)
-        and not a.requires_grad
-        and (a.dtype, a.device) == (b.dtype, b.device)
-        and bits(a).equal(bits(b))
-        for a, b in zip(given, known, strict=True)
-    )
+def _same_times(old: Tensor, new: Tensor) -> bool:
+    return torch.allclose(old, new, rtol=0, atol=0, equal_nan=True)

@@ -11,16 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import square_root
-from ..densities.checks import broadcast
+from ..checks import broadcast
+from ..compiled.algebra import block, eye, square_root
 from ..distributions import WrappedNormal
-from ..groups import Group
-from ..inference import PathPosterior
+from ..inference import Frame, Solution
 from ..inference.indexing import apply
-from ..inference.linearise import change_group
+from ..inference.query import Query
+from ..inference.segment import Kinds
 from ..io import to_dataframe, to_scipy
+from .inputs import as_tensor
 from .objects import from_matrices
-from .series import as_tensor
 
 
 class Arrangement:
@@ -31,7 +31,7 @@ class Arrangement:
         padded = (1,) * (len(self.shape) - len(batch) - 1) + tuple(batch) + (1,)
         # Axes along which the model varies come first. The others only add more times.
         self._order = sorted(range(len(padded)), key=lambda axis: padded[axis] == 1)
-        self._rows = batch.numel()
+        self._rows, self._is_in_order = batch.numel(), self._order == list(range(len(padded)))
 
     def flatten(self, times: Tensor) -> Tensor:
         return (
@@ -41,6 +41,8 @@ class Arrangement:
         )
 
     def restore(self, result: Tensor) -> Tensor:
+        if self._is_in_order:
+            return result.reshape(*self.shape, *result.shape[2:])
         arranged = result.reshape(*(self.shape[axis] for axis in self._order), *result.shape[2:])
         return arranged.movedim(list(range(len(self._order))), self._order)
 
@@ -56,15 +58,11 @@ def _as_when_asked(method: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _labels(times: Any, shape: torch.Size) -> Any:
+def _labels(times: Any) -> Any:
     """A copy of the times as the caller wrote them, for a table's index."""
     if isinstance(times, Tensor):
-        return times.detach().clone().reshape(shape)
-    return (
-        pd.Index(times, copy=True)
-        if isinstance(times, pd.Index | pd.Series)
-        else np.array(times).reshape(shape)
-    )
+        return times.detach().clone()
+    return pd.Index(times, copy=True) if isinstance(times, pd.Index | pd.Series) else np.array(times)
 
 
 class LiePosterior:
@@ -73,36 +71,57 @@ class LiePosterior:
     The true pose is `mean` Exp(δ), with δ ~ N(0, `covariance`) in the body frame.
     """
 
+    _noise: Tensor | None = None
+    _keeps_graph = False
+    _second: float
+    #: The mean and the covariance (B, 1, ...) in the prior's group, if a stream had them at hand.
+    _newest: tuple[np.ndarray, np.ndarray] | None = None
+
     def __init__(
-        self,
-        path: PathPosterior,
-        group: Group,
-        times: Tensor,
-        batch: torch.Size,
-        dtype: torch.dtype,
-        noise: Tensor | None = None,
-        asked: Any = None,
+        self, solution: Solution, dtype: torch.dtype, asked: Any, seconds: Tensor, noise: Tensor | None = None
     ) -> None:
-        self.group, self._path, self._dtype = group, path, dtype
-        self._asked = _labels(times if asked is None else asked, times.shape)
+        self._frame, self._batch = solution.problem.frame, solution.problem.sensors[0].batch
+        self.group, self._dtype, self._asked = self._frame.named, dtype, _labels(asked)
+        is_column = seconds.ndim == len(self._batch) + 2 and seconds.shape[-1] == 1
+        self._seconds, self._solve = seconds.squeeze(-1) if is_column else seconds, lambda: solution
         self._keeps_graph = torch.is_grad_enabled()
-        self._arrangement = Arrangement(batch, times.shape)
-        self._times = self._arrangement.flatten(times)
-        self._noise = (
-            None if noise is None else noise.double().expand(*batch, -1, -1).reshape(-1, 1, *noise.shape[-2:])
-        )
+        _ = self._arrangement  # Refuses times that do not fit the batch.
+        if noise is not None:
+            self._noise = noise.double().expand(*self._batch, -1, -1).reshape(-1, 1, *noise.shape[-2:])
+
+    @classmethod
+    def of_newest(
+        cls,
+        dtype: torch.dtype,
+        asked: Any,
+        second: float,
+        batch: torch.Size,
+        frame: Frame,
+        newest: tuple[np.ndarray, np.ndarray],
+        solve: Callable[[], Solution],
+    ) -> LiePosterior:
+        """At one time, whose moments a stream has. Anything else comes from the solution of its window."""
+        self = cls.__new__(cls)
+        self._frame, self._batch, self.group, self._dtype = frame, batch, frame.named, dtype
+        self._asked = asked if isinstance(asked, float) else _labels(asked)
+        self._second, self._newest, self._solve = second, newest, solve
+        return self
 
     @cached_property
-    @_as_when_asked
     def mean(self) -> Tensor:
         """The most probable poses (..., M, width)."""
-        return self._present(self._pose)
+        if self._newest is not None:
+            return self._present_newest(self._newest[0])
+        with torch.set_grad_enabled(self._keeps_graph):
+            return self._present(self._pose)
 
     @cached_property
-    @_as_when_asked
     def covariance(self) -> Tensor:
         """(..., M, dim, dim)."""
-        return self._present(self._covariance)
+        if self._newest is not None and self._frame.is_same:
+            return self._present_newest(self._newest[1])
+        with torch.set_grad_enabled(self._keeps_graph):
+            return self._present(self._covariance)
 
     @property
     @_as_when_asked
@@ -114,26 +133,37 @@ class LiePosterior:
     @_as_when_asked
     def velocity(self) -> Tensor:
         """The derivative (..., M, dim) of `mean`, in the body frame."""
-        return self._present(self._velocity[0])
+        return self._present(self._frame.rates(self._body, self._rates(1))[0])
 
     @cached_property
     @_as_when_asked
     def velocity_covariance(self) -> Tensor:
         """(..., M, dim, dim). An axis on which the kernel's paths have no derivative has infinite variance."""
-        rows = self._velocity[1][..., self.group.dim :, :]
-        covariance = rows @ self._query.covariance(with_velocity=True) @ rows.mT
-        rough = self._path.prior.is_rough[:, None].to(rows.dtype)
-        is_rough = apply(rows[..., self.group.dim :].square(), rough) > 0
-        return self._present(covariance.masked_fill(torch.diag_embed(is_rough), torch.inf))
+        return self._rate_covariance(1)
+
+    @cached_property
+    @_as_when_asked
+    def acceleration(self) -> Tensor:
+        """The derivative (..., M, dim) of `velocity`."""
+        return self._present(self._frame.rates(self._body, self._rates(2))[1])
+
+    @cached_property
+    @_as_when_asked
+    def acceleration_covariance(self) -> Tensor:
+        """(..., M, dim, dim). An axis on which the kernel's paths have no acceleration has infinite variance."""
+        return self._rate_covariance(2)
 
     @_as_when_asked
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         """Paths (*sample_shape, ..., M, width), each drawn jointly over all the times."""
         shape = torch.Size(sample_shape)
-        poses = self._query.sample(shape.numel())
+        poses = self._query.sample(shape.numel(), 0 if self._has_wander else None)
         if self._noise is not None:
             white = torch.randn(*poses.shape[:-1], self.group.dim, dtype=poses.dtype, device=poses.device)
-            poses = self.group.retract(poses, white @ square_root(self._noise).mT)
+            wander = poses[..., self.group.width :] if self._has_wander else 0.0
+            poses = self.group.retract(
+                poses[..., : self.group.width], wander + white @ square_root(self._noise).mT
+            )
         poses = self._present(poses).movedim(-2, 0)
         return poses.reshape(*shape, *poses.shape[1:])
 
@@ -161,6 +191,7 @@ class LiePosterior:
         wanted = {"covariance": std, "velocity": velocity, "velocity_covariance": std and velocity}
         fields = {field: getattr(self, field) for field in wanted if wanted[field]}
         times = self._asked.cpu().numpy() if isinstance(self._asked, Tensor) else self._asked
+        times = times if isinstance(times, pd.Index) else np.reshape(times, self._seconds.shape)
         return to_dataframe(times, self.mean, self.group, **fields)
 
     def to_scipy(self) -> Any:
@@ -173,24 +204,63 @@ class LiePosterior:
         return self.group.to_matrix(self.mean)
 
     @cached_property
-    def _query(self) -> Any:
-        return self._path.at(self._times)
+    def _seconds(self) -> Tensor:
+        return torch.tensor([self._second], dtype=torch.float64, device="cpu")
+
+    @cached_property
+    def _arrangement(self) -> Arrangement:
+        return Arrangement(self._batch, self._seconds.shape)
+
+    @cached_property
+    def _solution(self) -> Solution:
+        with torch.inference_mode(False), torch.no_grad():
+            return self._solve()
+
+    @cached_property
+    def _query(self) -> Query:
+        return self._solution.at(self._arrangement.flatten(self._seconds))
+
+    @cached_property
+    def _body(self) -> Tensor:
+        return self._query.pose() if self._newest is None else torch.from_numpy(self._newest[0])
+
+    @property
+    def _has_wander(self) -> bool:
+        """Whether the law is of a new reading, by a sensor with a process of its own."""
+        return self._noise is not None and self._solution.problem.state.sensors[0] > 0
 
     @cached_property
     def _pose(self) -> Tensor:
-        return self._query.pose()
+        return self.group.retract(self._body, self._query.reading(0)) if self._has_wander else self._body
 
     @cached_property
     def _covariance(self) -> Tensor:
-        covariance = self._query.covariance()
-        if self.group != self._path.group:
-            change = self.group.from_decoupled(self._pose)
-            covariance = change @ covariance @ change.mT
+        if self._has_wander:
+            identity = eye(self._body, self.group.dim)
+            rows = block([[self._frame.convert(identity, self._body, ()), identity]])
+            return rows @ self._query.covariance(Kinds(sensor=0)) @ rows.mT + self._noise
+        covariance = self._query.covariance() if self._newest is None else torch.from_numpy(self._newest[1])
+        covariance = self._frame.covariance(self._body, covariance)
         return covariance if self._noise is None else covariance + self._noise
 
+    def _rates(self, count: int) -> list[Tensor]:
+        return [self._velocity, *([self._query.rate(2)] if count > 1 else [])]
+
     @cached_property
-    def _velocity(self) -> tuple[Tensor, Tensor]:
-        return change_group(self.group, self._path.group, self._pose, self._query.velocity())
+    def _velocity(self) -> Tensor:
+        return self._query.rate(1)
+
+    def _rate_covariance(self, order: int) -> Tensor:
+        dim = self.group.dim
+        rows = self._frame.convert(eye(self._body, (order + 1) * dim)[-dim:], self._body, self._rates(order))
+        covariance = rows @ self._query.covariance(Kinds(order)) @ rows.mT
+        rough = self._solution.problem.process.lacks_derivative(order)[:, None].to(rows.dtype)
+        is_rough = apply(rows[..., -dim:].square(), rough) > 0
+        return self._present(covariance.masked_fill(torch.diag_embed(is_rough), torch.inf))
 
     def _present(self, result: Tensor) -> Tensor:
         return self._arrangement.restore(result).to(self._dtype)
+
+    def _present_newest(self, result: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(result.reshape(self._batch + result.shape[1:]))
+        return tensor if self._dtype is torch.float64 else tensor.to(self._dtype)

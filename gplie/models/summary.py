@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,12 @@ import pandas as pd
 import torch
 from scipy.special import chdtri
 
-from ..inference import ConvergenceError
+from ..inference import ConvergenceError, Problem, Sensor, solve
 from ..io.objects import tangent_names
 from ..kernels import BrownianKernel, IntegratedKernel, ScaleKernel
-from ..likelihoods import PoseLikelihood
-from .calibration import left_out
+from .assembly import Prior, assemble
+from .errors import log_errors
 from .hyperparameters import Hyperparameter, axes_shape, hyperparameters, is_duration
-from .solutions import solve_model
 
 # A lengthscale is undetermined if its logarithm has a larger standard error than this.
 _VAGUE = 0.9
@@ -44,25 +43,8 @@ class Summary:
     #: Of leave-one-out predictions: "nees" per axis (ideally 1), and the "coverage" of 95% regions.
     calibration: dict[str, float]
     notes: list[str]
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, model: Any) -> Summary:
-        report = model.fit_report
-        own = [each for each in hyperparameters(model) if each.module is not model.intensity]
-        table = pd.concat(
-            [pd.DataFrame(columns=_COLUMNS)] if not own else [_rows(model, each) for each in own]
-        )
-        return cls(
-            f"{describe(model.covar_module)} on {model.prior_group}, with a {type(model.likelihood).__name__}",
-            table.reset_index(drop=True),
-            {each.name: each.value.detach().cpu().numpy().squeeze() for each in own},
-            report.get("kernels", {}),
-            report.get("groups", {}),
-            report.get("outliers", []),
-            _calibration(model),
-            list(_notes(model, table)),
-        )
+    #: The same for each sensor, in the order that they were added.
+    sensors: list[dict[str, float]]
 
     def __repr__(self) -> str:
         lines = [f"Prior: {self.prior}", *self._table_lines(), *self.notes]
@@ -76,11 +58,13 @@ class Summary:
             listed = ", ".join(":".join(map(str, place)) for place in places[:_MOST_LISTED])
             what = "rows" if len(places[0]) == 1 else "series:row"
             lines.append(f"Outliers: {len(places)}, at {what} {listed}{', …' * (len(places) > _MOST_LISTED)}")
-        if self.calibration:
-            nees, coverage = self.calibration["nees"], self.calibration["coverage"]
-            lines.append(
-                f"Calibration, leaving one out: NEES {nees:.2f} (ideal 1), 95% regions hold {coverage:.1%}"
-            )
+        for index, own in enumerate(self.sensors):
+            if own:
+                which = f" of sensor {index + 1}" * (len(self.sensors) > 1)
+                lines.append(
+                    f"Calibration{which}, leaving one out: NEES {own['nees']:.2f} (ideal 1), "
+                    f"95% regions hold {own['coverage']:.1%}"
+                )
         return "\n".join(lines)
 
     def _table_lines(self) -> list[str]:
@@ -101,6 +85,42 @@ class Summary:
         return heading + pd.DataFrame(cells).T.fillna("").to_string().splitlines()
 
 
+@torch.no_grad()
+def summarise(model: Any, prior: Prior, sensors: Sequence[Sensor], report: dict[str, Any]) -> Summary:
+    """`model` holds the modules of the prior and the sensors, under the names that users know."""
+    problem = assemble(prior, sensors)
+    own = [each for each in hyperparameters(model) if each.module is not prior.intensity]
+    known = {each.name: found for each in own if (found := _reported(report, each))}
+    if len(known) < len(own):
+        measured = log_errors(own, lambda: assemble(prior, sensors, problem.timeline))
+        known = {name: (errors, False) for name, errors in measured.items()} | known
+    span = float((problem.knots.times[:, -1] - problem.knots.times[:, 0]).max())
+    rows = [_rows(model, each, *known[each.name], span) for each in own]
+    table, calibrations = pd.concat(rows or [pd.DataFrame(columns=_COLUMNS)]), _calibrations(problem, report)
+    return Summary(
+        f"{describe(prior.kernel)} on {prior.group}, with a {type(sensors[0].likelihood).__name__}",
+        table.reset_index(drop=True),
+        {each.name: each.value.detach().cpu().numpy().squeeze() for each in own},
+        report.get("kernels", {}),
+        report.get("groups", {}),
+        report.get("outliers", []),
+        calibrations[0],
+        [*_notes(model, table), *report.get("notes", [])],
+        calibrations,
+    )
+
+
+def _reported(report: dict[str, Any], parameter: Hyperparameter) -> tuple[np.ndarray, Any] | None:
+    """The errors of its logarithm that `fit` found and whether each is shared, if it still has the fit's value."""
+    known, value = (
+        report.get("estimates", {}).get(parameter.name, {}),
+        parameter.value.double().cpu().numpy().ravel(),
+    )
+    if len(known.get("value", ())) != len(value) or not np.allclose(known["value"], value, rtol=1e-4, atol=0):
+        return None
+    return np.array(known["log_error"], dtype=float), known["is_shared"]
+
+
 def describe(kernel: Any) -> str:
     """A kernel tree in one line, without its scales."""
     if isinstance(kernel, ScaleKernel):
@@ -117,14 +137,11 @@ def _product(kernel: Any) -> str:
     return " × ".join(f"({text})" if " + " in text else text for text in map(describe, kernel.kernels))
 
 
-def _rows(model: Any, parameter: Hyperparameter) -> pd.DataFrame:
-    """One hyperparameter in physical units, with the standard errors that `fit` found if it still has its value."""
+def _rows(
+    model: Any, parameter: Hyperparameter, log_error: np.ndarray, is_shared: Any, span: float
+) -> pd.DataFrame:
+    """One hyperparameter in physical units."""
     value, group = parameter.value.double().cpu().numpy().ravel(), model.group
-    known = model.fit_report.get("estimates", {}).get(parameter.name, {})
-    is_current = len(known.get("value", ())) == len(value) and np.allclose(
-        known["value"], value, rtol=1e-4, atol=0
-    )
-    log_error = np.array(known["log_error"], dtype=float) if is_current else np.full_like(value, np.nan)
     width = (axes_shape(parameter) or (1,))[-1]
     width = width if len(value) % width == 0 else len(value)
     names = (
@@ -142,19 +159,18 @@ def _rows(model: Any, parameter: Hyperparameter) -> pd.DataFrame:
         if per_time is not None
         else ["s" * is_duration(parameter)] * width
     )
-    is_determined = np.full(len(value), True)
-    if is_current and is_duration(parameter):
-        times = model.observations.knots.times
-        is_determined = (log_error < _VAGUE) & (value < float((times[:, -1] - times[:, 0]).max()))
+    is_determined = np.isfinite(log_error)
+    if is_duration(parameter):
+        is_determined = (log_error < _VAGUE) & (value < span)
     columns = (
         np.arange(len(value)) // width,
         _part(model, parameter),
         quantity,
         np.resize(names, len(value)),
         value**power,
-        power * log_error * value**power,
+        power * log_error * np.abs(value) ** power,
         np.resize(units, len(value)),
-        known["is_shared"] if is_current else False,
+        is_shared,
         is_determined,
     )
     return pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True)))
@@ -187,32 +203,37 @@ def _meaning(model: Any, parameter: Hyperparameter) -> tuple[str, str | None, fl
             return "scale", f"/s^{order + 0.5 * any(isinstance(k, BrownianKernel) for k in inside):g}", 0.5
         return _MOTIONS[min(order, 3)], ("", "/s")[order] if order < 2 else f"/s^{order}", 0.5
     if kind.endswith("noise"):
-        return kind.replace("_", " "), "" if isinstance(parameter.module, PoseLikelihood) else None, 0.5
+        return kind.replace("_", " "), "" if getattr(parameter.module, "reads_poses", False) else None, 0.5
     if kind == "mean_velocity":
         return "mean velocity", "/s", 1.0
     return kind.removesuffix("_length").replace("_", " "), None, 1.0
 
 
-def _calibration(model: Any) -> dict[str, float]:
-    """Over the first sensor's poses, apart from the outliers that `fit` found."""
-    if not isinstance(model.likelihood, PoseLikelihood):
-        return {}
+def _calibrations(problem: Problem, report: dict[str, Any]) -> list[dict[str, float]]:
+    """Over each sensor's readings, apart from the outliers that `fit` found."""
     try:
-        solution = solve_model(model)
+        solution = solve(problem)
     except ConvergenceError:
-        return {}
-    knots, dim = solution.problem.knots, model.group.dim
-    is_counted = (knots.sensor == 0) & (model.observations.count[:, None] > 1)
-    for *series, row in _places(model.fit_report.get("outliers", [])):
-        member = int(np.ravel_multi_index(series, model.batch_shape)) if series else 0
-        is_counted[member] &= knots.row[member] != row
-    distances = left_out(solution)[1][is_counted]
-    if not len(distances):
-        return {}
-    return {
-        "nees": float(distances.mean()) / dim,
-        "coverage": float((distances < chdtri(dim, 0.05)).double().mean()),
-    }
+        return [{} for _ in problem.sensors]
+    knots, (errors, distances), found = solution.problem.knots, solution.left_out(), []
+    is_counted = (problem.timeline.count[:, None] > 1).repeat(1, knots.times.shape[1])
+    for *series, row in _places(report.get("outliers", [])):
+        member = int(np.ravel_multi_index(series, problem.sensors[0].batch)) if series else 0
+        is_counted[member] &= (knots.row[member] != row) | (knots.sensor[member] != 0)
+    for index, sensor in enumerate(problem.sensors):
+        is_own = is_counted & (knots.sensor == index)
+        freedom = sensor.likelihood.freedom(sensor.readings.view(*sensor.batch, *sensor.readings.shape[1:]))
+        if isinstance(freedom, torch.Tensor):
+            freedom = freedom.view_as(sensor.times).gather(1, knots.rows_of(index))[is_own].cpu().numpy()
+        elif freedom is None:
+            freedom = (errors[is_own] != 0).sum(-1).cpu().numpy()
+        own = distances[is_own].cpu().numpy()
+        nees, is_inside = (
+            own.sum() / max(np.broadcast_to(freedom, own.shape).sum(), 1),
+            own < chdtri(freedom, 0.05),
+        )
+        found.append({"nees": float(nees), "coverage": float(is_inside.mean())} if len(own) else {})
+    return found
 
 
 def _notes(model: Any, table: pd.DataFrame) -> Iterator[str]:

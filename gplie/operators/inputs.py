@@ -10,9 +10,9 @@ import torch
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from ..checks import time_rounding
 from ..compiled.algebra import broadcast_shapes
 from ..compiled.derivatives import has_tangent, is_transformed
-from ..densities.checks import time_rounding
 
 # The share of the kernel's fastest timescale by which rounding may move a time.
 _COARSEST_ROUNDING = 0.005

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..chain.ranges import aligned_runs
 from ..compiled.algebra import eye
 
 # A transition and a noise covariance.
@@ -21,16 +22,13 @@ def compose_ranges(steps: Step, first: Tensor, stop: Tensor) -> Step:
     level = steps[0].reshape(-1, size, size), steps[1].reshape(-1, size, size)
     first, stop = first.flatten(), stop.flatten()
     identity = eye(level[0], size).expand(len(first), size, size)
-    head = tail = identity, torch.zeros_like(identity)
-    # Climbs a binary tree over the steps. An end of the range that would split a pair takes its half now.
-    while (first < stop).any():
-        (at,) = ((first < stop) & (first % 2 == 1)).nonzero(as_tuple=True)
-        head = _put(head, at, _compose(_take(head, at), _take(level, first[at])))
-        (at,) = ((first < stop) & (stop % 2 == 1)).nonzero(as_tuple=True)
-        tail = _put(tail, at, _compose(_take(level, stop[at] - 1), _take(tail, at)))
-        first, stop = (first + 1) // 2, stop // 2
-        level = _compose(_take(level, slice(0, -1, 2)), _take(level, slice(1, None, 2)))
-    transition, noise = _compose(head, tail)
+    ends, height = [(identity, torch.zeros_like(identity))] * 2, 0
+    for depth, side, at, places in aligned_runs(first, stop):
+        if depth > height:
+            level, height = _compose(_take(level, slice(0, -1, 2)), _take(level, slice(1, None, 2))), depth
+        pair = _take(ends[side], at), _take(level, places)
+        ends[side] = _put(ends[side], at, _compose(*(pair[::-1] if side else pair)))
+    transition, noise = _compose(*ends)
     return transition.view(*shape, size, size), noise.view(*shape, size, size)
 
 

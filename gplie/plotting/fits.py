@@ -15,7 +15,7 @@ from scipy.stats import chi2
 from ..groups import Group
 from ..io.objects import as_array
 from ..models import LieGP
-from ..models.series import as_tensor
+from ..models.inputs import as_tensor
 from .paths import path_space, plot_path
 from .series import plot_series
 
@@ -38,7 +38,7 @@ def plot_batch(
     model: LieGP, times: Any, poses: Any, group: Group, truth: Any = None
 ) -> Iterator[dict[str, Any]]:
     """As `plot_fit`, with a figure for each member of a batch, drawn when the iterator reaches it."""
-    poses, clock = as_array(as_tensor(poses, "poses", group)), model.recording.clock
+    poses, clock = as_array(as_tensor(poses, "poses", group)), model.clock
     times = np.broadcast_to(as_array(clock.seconds(times)), poses.shape[:-1])
     first, last = np.nanmin(times, -1), np.nanmax(times, -1)
     times = np.where(np.isnan(times), last[..., None], times)

@@ -58,7 +58,9 @@ def arguments(thing: Any) -> tuple[list[Any], dict[str, Any]]:
         names += ["batch_shape", "active_dims"] + ["ard_num_dims"] * bool(thing.ard_num_dims)
         names += ["origin", "initial_variance"] * hasattr(thing, "origin")
     elif any(each.kind == each.VAR_KEYWORD for each in declared) and hasattr(thing, "batch_shape"):
-        names.append("batch_shape")
+        names += ["batch_shape"] + ["covariance", "deg_free"] * isinstance(
+            thing, likelihoods.ResidualLikelihood
+        )
     renamed = _ATTRIBUTES | (_UNIFORM_ATTRIBUTES if isinstance(thing, gpytorch.priors.UniformPrior) else {})
     return [], {
         name: getattr(thing, renamed[name] if hasattr(thing, renamed.get(name, "")) else name)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import __version__
+from ..constants import named_constants
+from ..inference import Sensor
 from ..models import LieGP
+from ..models.assembly import Prior
 from ..models.clock import Clock
-from ..models.recording import Recording
-from ..models.series import Series
+from ..models.inputs import read_sensor
 from . import archive
 from .archive import Refusal
 from .codec import Decoder, Encoder
@@ -78,13 +81,17 @@ def _describe(model: LieGP, encode: Encoder) -> dict[str, Any]:
             f"gplie.save takes a LieGP, not a subclass or another model; got {type(model).__name__}. "
             "Save its state_dict instead."
         )
-    recording = model.recording
-    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    clock, sensors = model.clock, model.sensors
+    tensors = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+        *named_constants(model),
+    )
     parts = {name: getattr(model, name) for name in _PARTS} | {
         "other_likelihoods": list(model.other_likelihoods),
-        "clock": (recording.clock.origin, recording.clock.unit),
-        "series": list(map(tuple, recording.series)),
-        "initial_path": recording.initial_path,
+        "clock": (clock.origin, clock.unit),
+        "series": [(sensor.times, sensor.readings) for sensor in sensors],
+        "initial_path": sensors[0].initial_path,
         "training": {name: module.training for name, module in model.named_modules()},
     }
     return {
@@ -98,16 +105,24 @@ def _describe(model: LieGP, encode: Encoder) -> dict[str, Any]:
 def _build(description: Mapping[str, Any], objects: Any, arrays: Any, supplied: Mapping[str, Any]) -> LieGP:
     decode = Decoder(objects, arrays, supplied)
     parts = {name: decode(part) for name, part in description["parts"].items()}
-    series = [Series(*own) for own in parts["series"]]
-    names = ("likelihood", "covar_module", "mean_velocity", "prior_group", "initial_path")
-    model = LieGP(*series[0], **{name: parts[name] for name in names})
-    for own, likelihood in zip(series[1:], parts["other_likelihoods"], strict=True):
-        model.add_sensor(*own, likelihood)
-    model.intensity, model.fit_report = parts["intensity"], parts["fit_report"]
-    model.to(decode(description["tensors"]["_like"]).dtype)
+    clock, sensors = Clock(*parts["clock"]), list[Sensor]()
+    for rows, likelihood in zip(
+        parts["series"], [parts["likelihood"], *parts["other_likelihoods"]], strict=True
+    ):
+        path = None if sensors else parts["initial_path"]
+        times, readings = rows
+        checked = read_sensor(
+            times, readings, likelihood, Clock(0, "s"), None, path, must_have_rows=not sensors
+        )
+        # The check also normalises the rows again, which would change their last digits.
+        readings = (
+            readings.double().view_as(checked.readings).masked_fill(~checked.is_present[..., None], torch.nan)
+        )
+        sensors.append(replace(checked, readings=readings, initial_path=path))
+    prior = Prior(parts["prior_group"], parts["covar_module"], parts["mean_velocity"], parts["intensity"])
+    model = LieGP.of(clock, tuple(sensors), prior, decode(description["tensors"]["_like"]).dtype)
+    model.fit_report = parts["fit_report"]
     _restore_tensors(model, description["tensors"], decode)
-    # The constructor has checked the rows, but also normalised them again.
-    model._recording = Recording(Clock(*parts["clock"]), tuple(series), parts["initial_path"])
     for name, is_training in parts["training"].items():
         model.get_submodule(name).training = bool(is_training)
     _ = model.batch_shape  # Refuses shapes that do not fit together.
@@ -120,7 +135,7 @@ def _restore_tensors(model: LieGP, entries: Mapping[str, Any], decode: Decoder) 
     for name, entry in entries.items():
         path, _, own = name.rpartition(".")
         module, index = model.get_submodule(path), entry["tensor"][0]
-        if own not in (*module._parameters, *module._buffers):
+        if own not in (*module._parameters, *module._buffers, *getattr(module, "_constants", ())):
             raise ValueError(f"{type(module).__name__} has no tensor {name}.")
         setattr(module, own, made.setdefault(index, decode(entry)))
     if absent := model.state_dict().keys() - entries.keys():

@@ -127,15 +127,12 @@ def test_exact_models_have_every_derivative(case, way):
 
 @pytest.mark.parametrize("way", [*SLOPES, *CURVATURES])
 @pytest.mark.parametrize("case", [noisy_path_prior, lie_evidence, lie_prediction])
-def test_linearised_models_refuse_the_others(case, way, request):
-    if case is lie_prediction and way.startswith("func."):
-        request.applymarker(pytest.mark.xfail(reason="LieGP reads its parameters before any guard sees them"))
+def test_linearised_models_refuse_the_others(case, way):
     function, point = case()
     with pytest.raises(RuntimeError, match="gplie differentiates .* torch.autograd.grad"):
         (SLOPES | CURVATURES)[way](function, point, torch.randn_like(point))
 
 
-@pytest.mark.xfail(reason="LieGP answers from the solution that it kept, which has no tangent")
 def test_a_kept_solution_drops_no_tangent():
     function, point = lie_prediction()
     function(point)
@@ -159,7 +156,7 @@ def test_the_remedy_works(case):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "case",
-    ["exact", "prior", pytest.param("lie", marks=pytest.mark.xfail(reason="LieGP has no guard on entry"))],
+    ["exact", "prior", "lie"],
 )
 def test_a_trace_is_refused(case):
     exact, prior = GP(*data(8), matern(kernels)).eval(), gplie.nn.PathPrior(G, matern(kernels))
