@@ -19,8 +19,8 @@ from ..compiled.derivatives import first_order_only, require_reverse_mode
 from ..groups import S3, SO3, Group
 from .wrapped import wrapped_log_density
 
-# The variance at which the forms change over. There, these many terms of each reach rounding error.
 _SAMPLES = "samples of the heat kernel"
+# The variance at which the forms change over. There, these many terms of each reach rounding error.
 _WIDE = 4.0
 _IMAGES = 3
 _CHARACTERS = 10

@@ -207,7 +207,7 @@ def test_summary_says_when_a_lengthscale_is_undetermined():
 def test_summary_of_a_model_built_by_hand_shows_its_overconfidence():
     times, poses, _ = recording(SO3)
     summary = lie_gp(SO3, times, poses, travelling(1.5), noise=1e-4).summary()
-    assert summary.calibration["nees"] == pytest.approx(4, rel=0.2) and summary.table.error.isna().all()
+    assert summary.calibration["nees"] == pytest.approx(4, rel=0.2) and (summary.table.error > 0).all()
 
 
 def test_a_fixed_noise_stays_fixed():

@@ -86,7 +86,8 @@ def test_a_parameter_that_a_site_reads_gets_its_gradient_in_any_batch(monkeypatc
     model, times, truth = track((6,))
     model.add_sensor(times, truth[..., 2:3], barometer := Barometer())
     monkeypatch.setitem(chunks.CHUNK_NUMBERS, "cpu", 1)
-    model.likelihood.requires_grad_(False)
+    model.requires_grad_(False)
+    barometer.requires_grad_()
     check_gradients(model, 0.01)
     assert torch.autograd.grad(evidence(model).sum(), barometer.offset)[0] < -1
 

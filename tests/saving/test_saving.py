@@ -147,12 +147,18 @@ class Tuning(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(likelihoods.__all__) - {"LieLikelihood", "PoseLikelihood", "Site"})
+    "name",
+    sorted(
+        set(likelihoods.__all__)
+        - {"BodyState", "LieLikelihood", "PoseLikelihood", "ResidualLikelihood", "Site"}
+    ),
 )
 def test_every_likelihood(round_trip, name):
     kind, group = getattr(likelihoods, name), gplie.Circle() if "Mises" in name else SE3
     options = {
         "point": torch.nn.Parameter(torch.randn(3)),
+        "beacon": torch.randn(3),
+        "wander": kernels.MaternKernel(0.5),
         "direction": [0.0, 0.6, 0.8],
         "fixed_in": "world" if "Point" in name else "body",
         "covariance": torch.diag_embed(torch.rand(4, 6) + 0.1),
