@@ -55,10 +55,9 @@ def reuse(
             f"{path} has the noise of its own poses only. Give --known-noise, or fit without it."
         )
     prior = saved.prior
-    if prior.intensity is not None:
-        # Its bursts were at the other recording's times, so only their mean power carries over.
-        level = prior.intensity.log_levels.detach().exp().mean(-2, keepdim=True).log()
-        prior = prior._replace(intensity=Intensity(torch.zeros(1, device=poses.device), level))
+    prior = prior._replace(
+        intensity=_on_average(prior.intensity), noise_intensity=_on_average(prior.noise_intensity)
+    )
     draft = Draft.of(prior, sensor)
     if draft.batch != poses.shape[:-2]:
         raise ValueError(
@@ -71,6 +70,14 @@ def reuse(
     model = LieGP.of(_SECONDS, (replace(kept, likelihood=likelihood),), prior, torch.float64)
     model.fit_report = {"outliers": outlier_rows(outliers.by_row)}
     return model.eval()
+
+
+def _on_average(intensity: Intensity | None) -> Intensity | None:
+    """Its bursts were at the other recording's times, so only their mean power carries over."""
+    if intensity is None:
+        return None
+    level = intensity.log_levels.detach().exp().mean(-2, keepdim=True).log()
+    return Intensity(level.new_zeros(1), level)
 
 
 def _load_for(path: Path, joints: Sequence[str], group: Group) -> LieGP:

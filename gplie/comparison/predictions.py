@@ -83,15 +83,22 @@ def _pasts(model: LieGP, split: Split) -> LieGP:
     copy.set_train_data(
         times[rows.clamp(min=0)], values[rows.clamp(min=0)].masked_fill(rows[..., None] < 0, torch.nan)
     )
-    if model.intensity is not None:
-        # A level after the origin would tell how lively the future is.
-        knots, levels = (part[0] for part in model.intensity.flat(torch.Size()))
-        last = (torch.searchsorted(knots, times[origins], right=True) - 1).clamp(min=0)
-        average = levels.exp().cumsum(0)[last] / (last[:, None] + 1)
-        is_past = torch.arange(len(knots), device=last.device) < last[:, None]
-        ahead = level_ahead(levels[last], average)
-        copy.intensity = Intensity(knots, torch.where(is_past[..., None], levels, ahead[:, None]))
+    copy.intensity, copy.noise_intensity = (
+        None if own is None else _up_to(own, times[origins])
+        for own in (model.intensity, model.noise_intensity)
+    )
     return copy
+
+
+def _up_to(intensity: Intensity, origins: Tensor) -> Intensity:
+    """One for each origin. A level after it would tell how lively the future is."""
+    knots, levels = (part[0] for part in intensity.flat(torch.Size()))
+    last = (torch.searchsorted(knots, origins, right=True) - 1).clamp(min=0)
+    average = levels.exp().cumsum(0)[last] / (last[:, None] + 1)
+    is_past = torch.arange(len(knots), device=last.device) < last[:, None]
+    return Intensity(
+        knots, torch.where(is_past[..., None], levels, level_ahead(levels[last], average)[:, None])
+    )
 
 
 def geodesic(

@@ -1,6 +1,6 @@
-"""Learns how the process noise varies in time, for motion that comes in bursts and rests.
+"""Learns how the motion's process noise, and the sensor's noise, vary in time.
 
-The log-level is a Matérn ½ process that like axes share, plus one for each axis. The path is integrated out,
+Each log-level is a Matérn ½ process that like axes share, plus one for each axis. The path is integrated out,
 and the levels are found by Fisher scoring, in which each step is itself a smoothing problem.
 """
 
@@ -20,6 +20,7 @@ from ..inference.process import interpolate_levels
 from ..models import Intensity
 from ..statespace import matern
 from .sketch import Sketch
+from .unrolled import Levels
 
 _STEPS_A_NODE = 5
 _NODES_IN_A_GAP = 4
@@ -40,60 +41,90 @@ class _Levels(NamedTuple):
     cost: Tensor
 
 
-def learn_intensity(sketch: Sketch) -> None:
-    """Gives the sketch's draft an intensity and refits the kernel under it, if that raises the evidence."""
-    timeline = sketch.stretches.unrolled.timeline
+def learn_intensities(sketch: Sketch, of_noise: bool) -> None:
+    """Gives the sketch's draft the intensities that raise the evidence, and refits the kernel under them.
+
+    The two are learned together, as twice the axes, since either could pass for the other.
+    """
+    unrolled, whole = sketch.stretches.unrolled, sketch.stretches.unrolled.stretches()
+    timeline, dim = unrolled.timeline, unrolled.timeline.group.dim
     if timeline.count.max() < _FEWEST_POSES:
         return
-    times, like = _nodes(timeline), like_axes(timeline.group, timeline.guess)
-    nothing = times.new_zeros(len(times), timeline.group.dim, times.shape[1])
+    times, like = _nodes(timeline), torch.block_diag(*[like_axes(timeline.group, timeline.guess)] * 2)
+    nothing = times.new_zeros(len(times), 2 * dim, times.shape[1])
     shared = own = _Levels(nothing, nothing, nothing[..., 0] + _FIRST_VARIANCE, nothing[..., 0])
+    is_counted = unrolled.is_moving & (timeline.count >= _FEWEST_POSES)[:, None]
+    is_live = torch.cat([is_counted, is_counted & of_noise], 1)
 
-    def levels_at_knots(levels: Tensor) -> Tensor:
-        return interpolate_levels(times, levels.mT, timeline.knots.middles)
-
-    def measure(levels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-evidence (B,), and at each node the kicks' squared size and their effective number."""
-        levels = levels.detach().requires_grad_()
-        terms = sketch.terms(whole, levels_at_knots(levels))
-        size, number = (
-            torch.autograd.grad(part.sum(), levels, retain_graph=True)[0] * is_live[..., None]
-            for part in terms.unbind(-1)
+    def at_knots(logs: Tensor) -> Levels:
+        parts = zip(
+            logs.split(dim, 1),
+            is_live.split(dim, 1),
+            (timeline.knots.middles, timeline.knots.times),
+            strict=True,
         )
-        return -0.5 * (terms.detach().sum(-1) * is_live).sum(1), -size, number.clamp(min=0)
+        return Levels(
+            *(
+                interpolate_levels(times, (own * live[..., None]).mT, at) if live.any() else None
+                for own, live, at in parts
+            )
+        )
 
-    whole = sketch.stretches.unrolled.stretches()
-    is_live = sketch.stretches.unrolled.is_moving & (timeline.count >= _FEWEST_POSES)[:, None]
-    steady, size, number = measure(nothing)
+    def evidence_at(logs: Tensor) -> tuple[Tensor, Tensor]:
+        terms = sketch.terms(whole, at_knots(logs))
+        return -0.5 * (terms.detach().sum(-1) * is_counted).sum(1), terms
+
+    def measure(logs: Tensor) -> tuple[Tensor, Tensor]:
+        """At each node, the kicks' squared size and their effective number."""
+        logs = logs.detach().requires_grad_()
+        size, number = (
+            torch.autograd.grad(part.sum(), logs, retain_graph=True)[0]
+            for part in evidence_at(logs)[1].unbind(-1)
+        )
+        return -size, number.clamp(min=0)
+
+    size, number = measure(nothing)
     duration = times[:, -1:] - times[:, :1]
     timescale = (_KICKS * duration / (number.sum(-1) @ like)).minimum(duration)
+    pooled = (like > 0).to(like.dtype)
     for iteration in range(2 * _ITERATIONS):
         weight = 0.4 * number + 0.25 * (size - number).clamp(min=0) + 1e-9
         target = shared.mean + own.mean + 0.5 * (size - number) / weight
-        pooled = (like > 0).to(weight.dtype)
         for _ in range(2):
             total = pooled @ weight
             shared = _smooth(times, pooled @ ((target - own.mean) * weight) / total, total, timescale, shared)
             own = _smooth(times, target - shared.mean, weight, timescale, own)
-        evidence, size, number = measure(shared.mean + own.mean)
+        logs = shared.mean + own.mean
         if iteration == _ITERATIONS - 1:
-            cost = (own.cost + shared.cost * like.diagonal()).sum(1)
-            is_bursty = evidence - steady - cost > _LEAST_GAIN
-            if not is_bursty.any():
+            cost = (own.cost + shared.cost * like.diagonal()) * is_live + _LEAST_GAIN / dim
+            # Neither, the motion's, the noise's, or both.
+            subsets = nothing.new_tensor(
+                [[0, 0], [1, 0], [0, 1], [1, 1]][: 2 + 2 * of_noise]
+            ).repeat_interleave(dim, 1)
+            with torch.no_grad():
+                gains = torch.stack(
+                    [evidence_at(logs * chosen[:, None])[0] - cost @ chosen for chosen in subsets]
+                )
+            is_live = is_live & (subsets[gains.nan_to_num(-math.inf).argmax(0)] > 0)
+            sketch.levels = at_knots(logs)
+            if not is_live.any():
                 return
-            is_live = is_live & is_bursty[:, None]
-            sketch.levels = levels_at_knots((shared.mean + own.mean) * is_live[..., None])
             sketch.refit(sketch.stretches)
-            _, size, number = measure(shared.mean + own.mean)
+        if iteration < 2 * _ITERATIONS - 1:
+            size, number = measure(logs)
     # Error bars need the level's mean, which exceeds its mode most where the data say least.
-    levels = shared.mean + own.mean + (shared.variance + own.variance) / 2
+    logs = logs + (shared.variance + own.variance) / 2
     is_end = ((times == times[:, :1]) | (times == times[:, -1:]))[:, None]
-    average = (levels.exp() * ~is_end).sum(-1, keepdim=True) / (~is_end).sum(-1, keepdim=True).clamp(min=1)
-    levels = torch.where(is_end, level_ahead(levels, average), levels)
-    levels = levels.masked_fill(~is_live[..., None], 0.0)
-    sketch.levels, by_node = levels_at_knots(levels), levels.mT.reshape(*sketch.batch, *levels.mT.shape[1:])
-    intensity = Intensity(times.view(*sketch.batch, -1), by_node).requires_grad_(False)
-    sketch.draft = sketch.draft.with_prior(intensity=intensity)
+    average = (logs.exp() * ~is_end).sum(-1, keepdim=True) / (~is_end).sum(-1, keepdim=True).clamp(min=1)
+    logs = torch.where(is_end, level_ahead(logs, average), logs).masked_fill(~is_live[..., None], 0.0)
+    sketch.levels = at_knots(logs)
+    motion, noise = (
+        Intensity(times.view(*sketch.batch, -1), own.mT.reshape(*sketch.batch, -1, dim)).requires_grad_(False)
+        if live.any()
+        else None
+        for own, live in zip(logs.split(dim, 1), is_live.split(dim, 1), strict=True)
+    )
+    sketch.draft = sketch.draft.with_prior(intensity=motion, noise_intensity=noise)
 
 
 def level_ahead(last: Tensor, average: Tensor) -> Tensor:

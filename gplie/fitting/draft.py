@@ -41,11 +41,15 @@ class Draft:
         """With other rows or another likelihood for the first sensor."""
         return Draft.of(self.prior, replace(self.sensors[0], **changes), *self.sensors[1:])
 
+    def with_likelihood(self, likelihood: Any) -> Draft:
+        """With another for the first sensor, of the same kind and batch shape."""
+        return replace(self, sensors=(replace(self.sensors[0], likelihood=likelihood), *self.sensors[1:]))
+
     def modules(self) -> gpytorch.Module:
         """Its modules, under the names that they have in a model."""
         root = gpytorch.Module()
         root.mean_velocity, root.likelihood = self.prior.mean_velocity, self.likelihood
         root.covar_module = self.prior.kernel
         root.other_likelihoods = torch.nn.ModuleList(sensor.likelihood for sensor in self.sensors[1:])
-        root.intensity = self.prior.intensity
+        root.intensity, root.noise_intensity = self.prior.intensity, self.prior.noise_intensity
         return root

@@ -27,7 +27,7 @@ from .outliers import Outliers
 from .priors import for_batch, pilot_kernel
 from .report import estimates, outlier_rows
 from .sketch import Sketch, learned_noise
-from .stages import choose_prior, finish, fit_pilots, keep_kernel
+from .stages import Choices, choose_prior, finish, fit_pilots, keep_kernel
 from .starts import assign
 
 _QUIET_SECONDS = 2.0
@@ -129,9 +129,8 @@ def fit(
 
         if kernel is None:
             has_intensity = not share or sensor.times.ndim == 1
-            sketch, scores = choose_prior(
-                pilot, axes, "mean_velocity" not in options, has_intensity, bar.update
-            )
+            free = Choices("mean_velocity" not in options, has_intensity, likelihood is None)
+            sketch, scores = choose_prior(pilot, axes, free, bar.update)
             # A prior that is very sure of itself can fail in a gap, which the sketch did not see.
             with suppress(ConvergenceError):
                 return finished(sketch, kernels=scores)

@@ -104,7 +104,7 @@ class Outliers:
         path = torch.where(self.is_out[..., None], self._predicted, self.timeline.guess)
         count = pooled(self.is_out.sum(1, keepdim=True))
         squares = pooled(group.difference(path, self.timeline.guess).square().sum(1)) / count.clamp(min=1)
-        likelihood = ContaminatedLikelihood(group, batch_shape=own).to(noise)
+        likelihood = ContaminatedLikelihood(group, batch_shape=own, wander=draft.likelihood.wander).to(noise)
         likelihood.noise, likelihood.outlier_noise = noise, squares + noise
         likelihood.outlier_rate = (count / pooled(self.timeline.count[:, None])).clamp(
             _LEAST_RATE, _MOST_RATE
@@ -118,13 +118,15 @@ class Outliers:
         """The errors and squared distances of the poses that the solution has not seen, in order."""
         problem, timeline, group = solution.problem, self.timeline, solution.problem.frame.named
         places = (~self.is_out).byte().argsort(dim=1, stable=True)[:, : int(self.is_out.sum(1).max())]
-        query, law = (
-            solution.at(take(timeline.knots.times, places)),
-            problem.sensors[0].rows(take(timeline.knots.row, places)).noise,
-        )
+        times = take(timeline.knots.times, places)
+        query, sensor = solution.at(times), problem.sensors[0].rows(take(timeline.knots.row, places))
+        law = problem.at_its_level(sensor, times).noise
         assert law is not None
-        mean, noise = query.pose(), law.covariance
-        covariance = problem.frame.covariance(mean, query.covariance())
+        mean, covariance, noise = (
+            query.sensed(problem.frame, 0),
+            query.sensed_covariance(problem.frame, 0),
+            law.covariance,
+        )
         error, is_out = group.difference(mean, take(timeline.guess, places)), take(self.is_out, places)
         distance = (error * solve(covariance + noise, error.unsqueeze(-1))[0].squeeze(-1)).sum(-1)
         self._predicted = timeline.guess.index_put((self.is_out,), mean[is_out])

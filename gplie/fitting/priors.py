@@ -16,6 +16,11 @@ def pilot_kernel(axes: torch.Size) -> StateSpaceKernel:
     return IntegratedKernel(_matern(1.5, axes))
 
 
+def wander_kernel(axes: torch.Size) -> StateSpaceKernel:
+    """A sensor's error that fades."""
+    return _matern(0.5, axes)
+
+
 def candidates(axes: torch.Size) -> Iterator[StateSpaceKernel]:
     """Kernels with values of their own for each axis. A sum's faster term comes first."""
 

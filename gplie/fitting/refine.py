@@ -11,7 +11,7 @@ from torch import Tensor
 from ..inference import ConvergenceError, Splits, WarmSolver, lay_out
 from ..mlls.lie import log_prior
 from ..models import LieGP
-from ..models.coordinates import Coordinates, is_logarithmic
+from ..models.coordinates import Coordinates, coordinate, is_logarithmic
 from ..models.hyperparameters import learned
 from .bfgs import Minimum, Objective, minimise
 from .draft import Draft
@@ -28,6 +28,8 @@ _MOST_EVALUATIONS = 300
 _AFTER_A_SKETCH, _WORK = (3, 25), 3e7
 _CAUTIOUS = 10.0
 _NUDGE = 1e-3
+# The logarithm of the most by which the finish may raise the sketch's wander, for the reason that bounds the noise.
+_WANDER_GROWTH = 0.7
 
 
 def train(model: LieGP) -> LieGP:
@@ -112,7 +114,11 @@ def _with_most_noise(hyperprior: Hyperprior, coordinates: Coordinates, draft: Dr
     most = Unrolled(replace(draft.timeline, group=draft.likelihood.group)).most_noise.view(*draft.batch, -1)
     most = most.sum_to_size(noise.raw.shape) / (most.numel() / noise.raw.numel())
     upper = [
-        part.minimum(most.log()) if each.raw is noise.raw else part
+        part.minimum(most.log())
+        if each.raw is noise.raw
+        else part.minimum(coordinate(each) + _WANDER_GROWTH)
+        if ".wander." in each.name
+        else part
         for each, part in zip(coordinates.parameters, coordinates.split(hyperprior.upper), strict=True)
     ]
     return hyperprior._replace(upper=coordinates.join(upper).maximum(hyperprior.lower))

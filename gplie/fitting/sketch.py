@@ -19,14 +19,18 @@ from ..models.hyperparameters import Hyperparameter, axes_shape, is_duration, le
 from .bfgs import minimise
 from .draft import Draft
 from .hyperprior import Hyperprior
-from .starts import assign, start_kernel
+from .starts import WANDER_STEPS, assign, start_kernel, wander_start
 from .trials import Trials, takes_more_axes
-from .unrolled import Stretches
+from .unrolled import STEADY, Levels, Stretches
 
 #: The starting lengthscales, in typical steps. The best of each group gets a descent.
 _TIMESCALES = ((2.5, 6.0), (15.0, 40.0, 120.0))
 # Anything faster, in steps, could pass for noise and take its place.
 _SHORTEST = {"lengthscale": 0.5, "period_length": 3.0}
+# In steps. No data can tell a slower wander from the motion, so it stays in the path.
+_LONGEST_WANDER = 30.0
+#: In steps. A rigid body's velocity lasts for this long, so beside a wander no lengthscale is shorter.
+INERTIA = 3.0
 _LEAST_QUALITY = 0.05
 # The gain in log-evidence that is not worth another step, and the most steps.
 _ROUGH, _FINE = (0.1, 30), (0.03, 50)
@@ -47,12 +51,16 @@ class Sketch:
     Each axis of each series is a problem of its own, unless a parameter is shared between them.
     """
 
-    def __init__(self, draft: Draft, stretches: Stretches, tick: Tick) -> None:
+    def __init__(self, draft: Draft, stretches: Stretches, tick: Tick, levels: Levels = STEADY) -> None:
         self.draft, self.kernel, self.stretches, self._tick = draft, draft.prior.kernel, stretches, tick
         self.batch, self.axes = draft.batch, torch.Size([*draft.batch, draft.prior.group.dim])
         noise = _noise_of(draft)
         self._noise = noise if isinstance(noise, Hyperparameter) else None
-        parameters = learned(self.kernel)
+        wander = getattr(draft.likelihood, "wander", None)
+        self._wander = [] if wander is None else learned(wander)
+        parameters = learned(self.kernel) + self._wander
+        for each in self._wander:
+            assign(each, wander_start(each, stretches.unrolled), self.batch)
         if self._noise is not None:
             parameters.append(self._noise)
             assign(self._noise, stretches.unrolled.noise_estimate, self.batch)
@@ -60,10 +68,11 @@ class Sketch:
         shared = torch.Size([*(series.pop() if len(series) == 1 else ()), 1])
         self.problems = shapes.pop() if len(shapes) == 1 else shared
         self.coordinates = Coordinates(parameters, self.problems.numel())
-        self._trials = cache(partial(Trials, self.batch, self.kernel, noise, self.problems.numel()))
-        self._values_at_once = _VALUES_AT_ONCE * takes_more_axes(self.kernel)
-        #: The factor (B, K, dim) on the process noise of each step, if the motion comes in bursts.
-        self.levels: Tensor | None = None
+        self._trials = cache(partial(Trials, self.batch, self.kernel, noise, wander, self.problems.numel()))
+        self._values_at_once = _VALUES_AT_ONCE * all(
+            map(takes_more_axes, filter(None, (self.kernel, wander)))
+        )
+        self.levels = levels
         self._is_open = stretches.count.new_ones(self.problems.numel(), dtype=torch.bool)
         #: The data's Fisher information (problems, P, P), where it was last measured.
         self.information: Tensor
@@ -164,7 +173,7 @@ class Sketch:
             self._per_problem(self.stretches.unrolled.is_moving) > 0
         )
 
-    def terms(self, stretches: Stretches, levels: Tensor) -> Tensor:
+    def terms(self, stretches: Stretches, levels: Levels) -> Tensor:
         """`Stretches.terms` (B, dim, 2) at the present values, as a function of the levels alone."""
         with torch.no_grad():
             process, noise = self._trials(1).assemble(self.draft)
@@ -181,14 +190,14 @@ class Sketch:
         unrolled, coordinates = self.stretches.unrolled, self.coordinates
         coordinates.write(centre)
         prior = Hyperprior.around(coordinates)
-        centres, lowers, is_moving = coordinates.split(prior.centre), coordinates.split(prior.lower), []
+        (centres, _, lowers, uppers), is_moving = map(coordinates.split, prior), []
         for place, each in enumerate(coordinates.parameters):
             is_moving.append(unrolled.is_moving.reshape(self.axes).sum_to_size(axes_shape(each)) > 0)
             least = unrolled.least_noise if each is self._noise else None
             if each is self._noise and is_logarithmic(each):
                 centres[place] = centres[place] + _NOISE_LEAN
             if is_duration(each):
-                least = (_SHORTEST[each.kind] * unrolled.timeline.typical_step[:, None]).expand_as(
+                least = (self._shortest(each) * unrolled.timeline.typical_step[:, None]).expand_as(
                     unrolled.is_moving
                 )
             elif each.kind == "quality_factor":
@@ -196,13 +205,22 @@ class Sketch:
             if least is not None and is_logarithmic(each):
                 assign(each, least, self.batch)
                 lowers[place] = coordinate(each)
+            if any(each is own for own in self._wander) and is_logarithmic(each):
+                # The data bound how long it lasts from below, and too little wander is the worse mistake.
+                centres[place] = centres[place] + math.log(_LONGEST_WANDER / WANDER_STEPS)
+                if is_duration(each):
+                    uppers[place] = centres[place]
         # On an axis at rest the evidence grows without end as the variances shrink, so they stay as they start.
         is_free = coordinates.join(is_moving)
         return prior._replace(
             centre=coordinates.join(centres),
             lower=torch.where(is_free, coordinates.join(lowers), centre),
-            upper=torch.where(is_free, prior.upper, centre),
+            upper=torch.where(is_free, coordinates.join(uppers), centre),
         )
+
+    def _shortest(self, duration: Hyperparameter) -> float:
+        is_motion = self._wander and not any(duration is own for own in self._wander)
+        return INERTIA if is_motion and duration.kind == "lengthscale" else _SHORTEST[duration.kind]
 
     def _evaluate(self, points: Tensor, is_wanted: Tensor | bool = True) -> tuple[Tensor, Tensor]:
         """The losses (T, problems) and the gradients at trial points (T, problems, P)."""

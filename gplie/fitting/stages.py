@@ -11,18 +11,20 @@ from torch import Tensor
 
 from ..inference import ConvergenceError, Solution, Splits, solve
 from ..inference.indexing import before
-from .bursts import learn_intensity
+from .bursts import learn_intensities
 from .choice import choose_kernel, choose_mean_velocity
 from .draft import Draft
 from .outliers import MOST_REVIEWS, WORTH_A_REFIT, Outliers
 from .refine import refine
 from .sketch import Sketch, Tick
-from .unrolled import Stretches, Unrolled
+from .unrolled import STEADY, Stretches, Unrolled
 
 # The most poses, of each series and of a whole batch, on which priors are compared.
 _SAMPLE = (1500, 4500)
 # The winner is sketched on this many poses of each series, or this share. The finish on the group uses all.
 _ENOUGH, _ENOUGH_SHARE = 10_000, 0.05
+# Noise with this many times its usual variance has a say in the choice of kernel.
+_LOUD = 20.0
 
 
 class Pilot(NamedTuple):
@@ -63,18 +65,37 @@ def fit_pilots(
     return best, {repr(own.sketch.draft.prior.group): own.log_evidence - best.log_evidence for own in pilots}
 
 
+class Choices(NamedTuple):
+    """What a fit is free to add to the prior and the noise."""
+
+    mean_velocity: bool
+    intensity: bool
+    noise: bool
+
+
 def choose_prior(
-    pilot: Pilot, axes: torch.Size, has_mean_velocity: bool, has_intensity: bool, tick: Tick
+    pilot: Pilot, axes: torch.Size, free: Choices, tick: Tick
 ) -> tuple[Sketch, dict[str, float]]:
-    """The sketch of the best kernel. Also gives each one's log-evidence, less the winner's."""
-    if has_mean_velocity:
+    """The sketch of the best kernel and noise. Also gives each one's log-evidence, less the winner's."""
+    if free.mean_velocity:
         choose_mean_velocity(pilot.sketch)
     draft = pilot.sketch.draft
     unrolled = Unrolled(draft.timeline, pilot.path, pilot.is_bent)
-    sketch, scores = choose_kernel(draft, axes, unrolled.stretches(*_SAMPLE), tick)
-    sketch.refit(_enough_of(unrolled))
-    if has_intensity and draft.likelihood.reads_poses:
-        learn_intensity(sketch)
+    # A rigid body has inertia, so what is rough is the sensor's. A plain angle or vector may be rough itself.
+    may_wander, levels = free.noise and not draft.prior.group.is_abelian, STEADY
+    for is_last in (False, True):
+        sketch, scores = choose_kernel(draft, axes, unrolled.stretches(*_SAMPLE), may_wander, tick, levels)
+        sketch.refit(_enough_of(unrolled))
+        if free.intensity and draft.likelihood.reads_poses:
+            learn_intensities(sketch, free.noise)
+        # Under a steady noise, a burst of it will have made a rough kernel win.
+        if (
+            is_last
+            or sketch.levels.noise is None
+            or sketch.levels.noise.max() < _LOUD * sketch.levels.noise.median()
+        ):
+            break
+        levels = sketch.levels
     sketch.measure_information()
     sketch.pool()
     return sketch, scores

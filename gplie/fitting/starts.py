@@ -10,6 +10,7 @@ from ..models.hyperparameters import Hyperparameter, axes_shape, is_duration, le
 from .draft import Draft
 from .unrolled import Unrolled
 
+WANDER_STEPS = 5.0
 _NEXT_TIMESCALE = 4.0
 _QUALITY, _QUALITY_IN_RHYTHM = 2.0, 8.0
 _LEAST_BESIDE_DRIFT = 1e-6
@@ -54,6 +55,14 @@ def start_kernel(draft: Draft, unrolled: Unrolled, timescale: float, in_rhythm: 
             *batch, seen.shape[1]
         ).reshape_as(seen)
         assign(each, torch.where(slope > 0, seen / slope / len(scales), seen), batch)
+
+
+def wander_start(parameter: Hyperparameter, unrolled: Unrolled) -> Tensor:
+    """A value (B, dim) with which the wander lasts a few steps, and is as rough as the path."""
+    noise = unrolled.noise_estimate
+    if is_duration(parameter):
+        return (WANDER_STEPS * unrolled.timeline.typical_step).unsqueeze(-1).expand_as(noise)
+    return WANDER_STEPS * noise if parameter.kind == "outputscale" else torch.ones_like(noise)
 
 
 def assign(parameter: Hyperparameter, values: Tensor, batch: torch.Size) -> None:

@@ -24,17 +24,23 @@ class Trials:
         series: torch.Size,
         kernel: StateSpaceKernel,
         noise: Hyperparameter | Tensor,
+        wander: StateSpaceKernel | None,
         problems: int,
         count: int,
     ) -> None:
         self._batch = torch.Size([count, *series])
         if count > 1:
             kernel = repeated(kernel, (count,), len(series) + 1)
+            wander = None if wander is None else repeated(wander, (count,), len(series) + 1)
         if count > 1 and isinstance(noise, Hyperparameter):
             raw = noise.raw.data.expand(count, *[1] * (len(series) + 1 - noise.raw.ndim), *noise.raw.shape)
             noise = noise._replace(raw=torch.nn.Parameter(raw.clone()))
-        self._kernel, self._noise = kernel, noise
-        parameters = learned(kernel) + ([noise] if isinstance(noise, Hyperparameter) else [])
+        self._kernel, self._noise, self._wander = kernel, noise, wander
+        parameters = (
+            learned(kernel)
+            + ([] if wander is None else learned(wander))
+            + ([noise] if isinstance(noise, Hyperparameter) else [])
+        )
         self.coordinates = Coordinates(parameters, count * problems)
 
     def assemble(self, draft: Draft) -> tuple[Process, Tensor]:
@@ -42,7 +48,8 @@ class Trials:
         velocity, noise, dim = draft.prior.mean_velocity.double(), self._noise, draft.prior.group.dim
         if isinstance(noise, Hyperparameter):
             noise = noise.value.expand(*self._batch, dim).reshape(-1, 1, dim)
-        return Process.build(self._kernel.state_space(), velocity, self._batch, draft.timeline), noise
+        wander = [None if self._wander is None else self._wander.state_space()]
+        return Process.build(self._kernel.state_space(), velocity, self._batch, draft.timeline, wander), noise
 
 
 def takes_more_axes(kernel: StateSpaceKernel) -> bool:

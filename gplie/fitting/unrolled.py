@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,16 @@ _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 4000
 _LEAST_SHARE_OF_NOISE = 0.15
 # Two standard deviations of the logarithm of the mean of n overlapping squares, times √n.
 _LUCKIEST = 4.0
+
+
+class Levels(NamedTuple):
+    """Factors (B, K, dim) on the noise that drives the motion up to each knot, and on the sensor's there."""
+
+    motion: Tensor | None = None
+    noise: Tensor | None = None
+
+
+STEADY = Levels()
 
 
 class Unrolled:
@@ -176,11 +187,11 @@ class Stretches:
         own = (~self.values[:, 0].isnan()).sum(1)
         return torch.zeros_like(self.unrolled.timeline.count).index_add(0, self.owner, own)
 
-    def terms(self, process: Process, noise: Tensor, levels: Tensor | None, is_wanted: Tensor) -> Tensor:
+    def terms(self, process: Process, noise: Tensor, levels: Levels, is_wanted: Tensor) -> Tensor:
         """Minus twice the log-evidence of the wanted axes (T, B, dim), given each stretch's first pose.
 
         The process holds T trials of each series. The result is two terms (T · B, dim, 2): the misfit, and the
-        log-determinant. `noise` and the `levels` of the process noise are (T · B or B, K or 1, dim).
+        log-determinant. `noise` is (T · B or B, K or 1, dim).
         """
         trial, piece, axis = is_wanted[:, self.owner].nonzero(as_tuple=True)
         member, times = trial * is_wanted.shape[1] + self.owner[piece], self.times[piece]
@@ -198,10 +209,14 @@ class Stretches:
         # The depth only bounds a series' length. With one value for each size, kernels share compiled code.
         steps = replace(process.space, depth=process.space.size, **own).steps(times)
         steps = steps._replace(jumps=self.jumps[piece, axis, :, None, None])
-        if levels is not None:
-            steps = steps._replace(levels=along(levels).expand_as(steps.times))
+        motion, sensor = (None if own is None else along(own)[..., 0] for own in levels)
+        if (factors := process.on_layers(motion, sensor)) is not None:
+            steps = steps._replace(levels=factors.expand(*steps.times.shape[:-1], -1))
+        design, white = None, along(noise) if sensor is None else along(noise) * sensor.unsqueeze(-1)
+        if any(process.state.sensors):
+            design = (process.readout(0)[member, axis] + process.space.readout)[:, None, None]
         values = self.values[piece, axis] - process.mean_velocity[member, axis, None] * times
-        misfit, log_determinant, _ = Chain(steps, Sites(None, values[..., None, None], along(noise))).terms()
+        misfit, log_determinant, _ = Chain(steps, Sites(design, values[..., None, None], white)).terms()
         terms = torch.stack([misfit, log_determinant - width.log()], -1)
         return terms.new_zeros(*process.mean_velocity.shape, 2).index_put(
             (member, axis), terms, accumulate=True

@@ -82,7 +82,8 @@ def lay_out(problem: Problem, splits: Splits = Splits.LOST) -> tuple[Knots, Refe
         survey = _Survey(problem, knots, is_anchor, take(timeline.guess, source), is_unknown)
     elif not knots.is_split.any():
         knots = timeline.knots
-    return knots, Reference(_continuous(problem, survey.path()), problem.state.without_pose(survey.states))
+    # A guess is what a sensor would read, so the wander about it is zero.
+    return knots, Reference(_continuous(problem, survey.path()), problem.state.motion_alone(survey.states))
 
 
 class _Survey:

@@ -157,7 +157,7 @@ class Linearisation:
         state, (poses, states) = self.state, self.reference
         count = self.problem.searched
         shift = poses.new_zeros(*poses.shape[:2], count, requires_grad=True)
-        if self.problem.derivatives:
+        if self.problem.reads_states:
             states = state.without_pose(shift) + (0.0 if states is None else states)
         shifted = Reference(self.problem.frame.own.retract(poses, state.pose(shift)), states)
         sites, log_scale, _ = observe(self.problem, shifted)
@@ -212,11 +212,12 @@ def _site(problem: Problem, index: int, reference: Reference) -> tuple[Site, Ten
     """A sensor's site at every knot, on the leading states of the chain, and the log-volume in it."""
     sensor, process, state = problem.on_knots[index], problem.process, problem.state
     if sensor.noise is not None:
-        site, log_volume = sensor.noise.site(problem.frame, reference.poses, sensor.readings)
-        if (readout := process.readouts[index]) is not None:
-            site = site._replace(
-                design=pad(site.design, (0, state.size - state.dim)) + state.rows(readout)[:, None]
-            )
+        readout = process.readouts[index]
+        rows = None if readout is None else state.rows(readout)[:, None]
+        wander = None if rows is None or reference.states is None else apply(rows, reference.states)
+        site, log_volume = sensor.noise.site(problem.frame, reference.poses, sensor.readings, wander)
+        if rows is not None:
+            site = site._replace(design=pad(site.design, (0, state.size - state.dim)) + rows)
         return site, log_volume
     places, knots = problem.knots.places_of(index, sensor.times.shape[1]), problem.knots
     poses = take(reference.poses, places)

@@ -66,9 +66,12 @@ class NewestKnots:
         #: The rows that it has filtered, and those of them that it must not change.
         self.count = self._fixed = stream.count
         end, group = stream.times[:, self.count - 1], process.group
-        self._is_on = process.intensity is None or bool((process.intensity[0][:, -1] <= end).all())
+        intensities = filter(None, (process.intensity, process.noise_intensity))
+        self._is_on = all((times[:, -1] <= end).all() for times, _ in intensities)
         space = process.held_at(end).space
-        self._path = empty_path(batch, length, group, state.size)._replace(poses=stream.poses.unsqueeze(2))
+        self._path = empty_path(batch, length, group, state.size)._replace(
+            poses=stream.poses.unsqueeze(2), states=stream.states.unsqueeze(-1)
+        )
         self._path.mean[:, self.count - 1] = last.mean
         self._path.covariance.put(self.count - 1, last.covariance)
         steps = (
@@ -84,7 +87,9 @@ class NewestKnots:
         rate, velocity = (part[:, None, :, None] for part in (space.rate, process.mean_velocity))
         sde = _Sde(drift, diffusion, rate, space.depth, velocity)
         sensors = (own.map(lambda part: part[:, :1]) for own in problem.sensors)
-        readings = readings_of(problem, tuple(sensors), stream.owner)
+        readings = readings_of(
+            problem, (problem.at_its_level(next(sensors), end[:, None]), *sensors), stream.owner
+        )
         own_rows = zip(readings.sensors, stream.readings, strict=True)
         readings = readings._replace(
             sensors=tuple(own._replace(readings=rows.unsqueeze(2)) for own, rows in own_rows)
@@ -184,6 +189,7 @@ def _advance(
         before = path.poses.read(row - 1)
         guess = [where(is_missing, 0.0, entry) for entry in group.difference_formula(before, reading)]
         path.poses.write(row, traced.move_formula(group, before, guess, 1.0))
+        path.states[row] = 0.0
         earlier = traced.shifted(path, first - 1)
         past = Past(earlier.poses, earlier.mean, PackedBuffer(earlier.covariance))  # type: ignore[arg-type]
         may_be_wild = any(own.formula.tails for own in readings.sensors)

@@ -64,7 +64,7 @@ class Passes:
             self.means, state = self.linearisation.means(), self.problem.state
             arguments = self.reference.poses, state.pose(self.means), self.deviations(state.dim).square()
             (sizes,) = evaluate(_bound(traced.measure, self.problem.frame.own), *arguments)
-            return np.array(self._with_rates(sizes.amax(1)).tolist())
+            return np.array(self._with_states(sizes.amax(1)).tolist())
 
     def deviations(self, count: int) -> Tensor:
         """The filter's standard deviations (B, K, count) of the leading states."""
@@ -83,7 +83,7 @@ class Passes:
     def change(self) -> Tensor:
         """The step (B, K, searched) that the last pass proposes."""
         change, states = self.means[..., : self.problem.searched], self.reference.states
-        return change - states if self.problem.derivatives and states is not None else change
+        return change - states if self.problem.reads_states and states is not None else change
 
     @torch.no_grad()
     def moved(self, change: Tensor, length: Tensor) -> Reference:
@@ -91,16 +91,16 @@ class Passes:
         (poses, states), state = self.reference, self.problem.state
         formula = _bound(_move_formula, self.problem.frame.own)
         (poses,) = evaluate(formula, poses, state.pose(change), length)
-        if self.problem.derivatives:
+        if self.problem.reads_states:
             states = state.without_pose(change * length) + (0.0 if states is None else states)
         return Reference(poses, states)
 
     def _step(self, moving: np.ndarray) -> None:
         self.place(self.moved(self.change(), self.means.new_tensor(moving)[:, None, None]))
 
-    def _with_rates(self, sizes: Tensor) -> Tensor:
-        """Where sensors read rates, the search also waits for those."""
-        if self.problem.derivatives:
+    def _with_states(self, sizes: Tensor) -> Tensor:
+        """Where sites depend on more than the pose, the search also waits for the rest."""
+        if self.problem.reads_states:
             state, scale = self.problem.state, self.deviations(self.problem.searched)
             scale = scale + traced.ROUNDING * self.means.abs().amax(1, keepdim=True) + 1e-300
             sizes[:, 0] = sizes[:, 0].maximum(state.without_pose(self.change() / scale).abs().amax((1, 2)))
@@ -121,20 +121,24 @@ class CompiledPasses(Passes):
 
     def place(self, reference: Reference) -> None:
         self.reference = Reference(self.reference.poses.copy_(reference.poses), reference.states)
+        if self.problem.is_separable and self.problem.reads_states:
+            # The program finds the reference's wander where it will write its own result.
+            self.means.zero_() if reference.states is None else self.means.copy_(reference.states)
 
     def run(self, moving: np.ndarray | None = None) -> np.ndarray:
         control = self._control[:, 0, 0]
-        if self.problem.is_separable:
+        if self.problem.is_separable and not self.problem.reads_states:
             control[:, 0] = _STAY if moving is None else _MOVE * moving
             self._program()
             return control[:, 1:].copy()
         with torch.no_grad():
             if moving is not None:
                 self._step(moving)
-            self._refill(observe(self.problem, self.reference)[0])
-            control[:, 0] = _STAY if moving is None else _STAY * moving
+            if not self.problem.is_separable:
+                self._refill(observe(self.problem, self.reference)[0])
+            control[:, 0] = _STAY
             self._program()
-            return self._with_rates(torch.tensor(control[:, 1:], device="cpu")).numpy()
+            return self._with_states(torch.tensor(control[:, 1:], device="cpu")).numpy()
 
     def deviations(self, count: int) -> Tensor:
         return self._path.covariance.diagonal(count).abs().sqrt_()

@@ -72,9 +72,16 @@ class Problem:
         return max(needs.derivative for needs in self.timeline.needs)
 
     @property
+    def reads_states(self) -> bool:
+        """Whether a site depends on more than the pose: on a rate, or on the wander that its tails are about."""
+        return self.derivatives > 0 or any(
+            own.noise and own.noise.tails and own.noise.wander for own in self.sensors
+        )
+
+    @property
     def searched(self) -> int:
         """How many leading states the sites depend on."""
-        return self.state.size if self.derivatives else self.state.dim
+        return self.state.size if self.reads_states else self.state.dim
 
     @property
     def has_moving_curvature(self) -> bool:
@@ -119,7 +126,7 @@ class Problem:
         steps = self.times - before(self.times)
         transition, noise = process.discretise(steps)
         initial = process.space.initial.unsqueeze(1)
-        if process.intensity is not None:
+        if process.intensity or process.noise_intensity:
             initial, noise = (
                 process.at_level(initial, knots.times[:, :1]),
                 process.at_level(noise, knots.middles),
@@ -152,8 +159,6 @@ class Problem:
     @torch.enable_grad()
     def on_knots(self) -> tuple[Sensor, ...]:
         """The sensors of poses with a row for each knot, and none of them NaN. The others are as they were."""
-        if self.timeline.is_aligned and self.knots is self.timeline.knots:
-            return self.sensors
 
         def spread(index: int, sensor: Sensor) -> Sensor:
             sensor = sensor.rows(self.knots.rows_of(index))
@@ -162,4 +167,15 @@ class Problem:
                 sensor, readings=torch.where(is_absent, self.timeline.guess[:, :1], sensor.readings)
             )
 
-        return tuple(spread(index, own) if own.noise else own for index, own in enumerate(self.sensors))
+        is_aligned = self.timeline.is_aligned and self.knots is self.timeline.knots
+        first, *others = (
+            spread(i, own) if own.noise and not is_aligned else own for i, own in enumerate(self.sensors)
+        )
+        return self.at_its_level(first, self.knots.times), *others
+
+    def at_its_level(self, first: Sensor, times: Tensor) -> Sensor:
+        """The first sensor, with the noise that it has at times (B, M)."""
+        if self.process.noise_intensity is None or first.noise is None:
+            return first
+        covariance = self.process.white_noise(first.noise.covariance, times)
+        return replace(first, noise=first.noise._replace(covariance=covariance))

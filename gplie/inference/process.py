@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,8 @@ class Process:
     mean_velocity: Tensor
     #: Times (B, J) and the logarithms (B, J, 1 or dim) of a factor on the noise that drives x at them.
     intensity: tuple[Tensor, Tensor] | None = None
+    #: The same for all the noise of the first sensor.
+    noise_intensity: tuple[Tensor, Tensor] | None = None
     #: For each sensor with a process of its own, the weights (B, dim, layers) that read it from a local state.
     readouts: tuple[Tensor | None, ...] = ()
 
@@ -45,6 +48,7 @@ class Process:
         timeline: Timeline,
         beside: Sequence[StateSpace | None] = (),
         intensity: tuple[Tensor, Tensor] | None = None,
+        noise_intensity: tuple[Tensor, Tensor] | None = None,
     ) -> Process:
         """From SDEs and a mean velocity whose batch axes broadcast to (*batch, dim).
 
@@ -75,7 +79,7 @@ class Process:
             initial = (initial.view(-1, *wide.shape) + wide).flatten(0, 1)
         drift, diffusion, rate = flat(space.drift, 2), flat(space.diffusion, 2), flat(space.rate, 0)
         space = StateSpace(drift, diffusion, initial, space.readout, rate, space.depth, space.roles)
-        return cls(group, state, space, flat(mean_velocity, 0), intensity, tuple(readouts))
+        return cls(group, state, space, flat(mean_velocity, 0), intensity, noise_intensity, tuple(readouts))
 
     def select(self, members: Tensor | slice) -> Process:
         fields = {
@@ -87,6 +91,7 @@ class Process:
             replace(self.space, **fields),
             self.mean_velocity[members],
             self.intensity and (self.intensity[0][members], self.intensity[1][members]),
+            self.noise_intensity and (self.noise_intensity[0][members], self.noise_intensity[1][members]),
             tuple(None if own is None else own[members] for own in self.readouts),
         )
 
@@ -99,23 +104,41 @@ class Process:
             space.initial,
             self.mean_velocity,
             *(self.intensity or ()),
+            *(self.noise_intensity or ()),
             *readouts,
         ]
 
     def at_level(self, covariance: Tensor, times: Tensor) -> Tensor:
-        """Local covariances (B, K, dim, m, m) with the motion's part scaled by the intensity at times (B, K)."""
-        if self.intensity is None:
+        """Local covariances (B, K, dim, m, m), scaled by the intensities at times (B, K)."""
+        levels = (own and interpolate_levels(*own, times) for own in (self.intensity, self.noise_intensity))
+        factors = self.on_layers(*levels)  # type: ignore[arg-type]
+        return covariance if factors is None else covariance * factors.unsqueeze(-2)
+
+    def on_layers(self, motion: Tensor | None, noise: Tensor | None) -> Tensor | None:
+        """The factors (…, 1 or m) on the layers' noise, from any levels (…) of the motion and of the first sensor."""
+        state = self.state
+        if not any(state.sensors) or (motion is None and noise is None):
+            return None if motion is None else motion.unsqueeze(-1)
+        layers = torch.arange(state.layers, device=self.mean_velocity.device)
+        first = state.of_sensor(0)
+        factors: Any = 1.0 if motion is None else torch.where(layers < first.start, motion.unsqueeze(-1), 1.0)
+        if noise is None:
+            return factors
+        return torch.where((layers >= first.start) & (layers < first.stop), noise.unsqueeze(-1), factors)
+
+    def white_noise(self, covariance: Tensor, times: Tensor) -> Tensor:
+        """The first sensor's (B, K or 1, dim, dim), scaled by its intensity at times (B, K)."""
+        if self.noise_intensity is None:
             return covariance
-        level = interpolate_levels(*self.intensity, times)[..., None, None]
-        if not any(self.state.sensors):
-            return covariance * level
-        is_motion = torch.arange(self.state.layers, device=times.device) <= self.state.motion
-        return covariance * torch.where(is_motion, level, 1.0)
+        root = interpolate_levels(*self.noise_intensity, times).sqrt()
+        return covariance * root.unsqueeze(-1) * root.unsqueeze(-2)
 
     def held_at(self, times: Tensor) -> Process:
         """The process whose noise keeps, for all time, the level that it has at `times` (B,)."""
         diffusion = self.at_level(self.space.diffusion[:, None], times[:, None])[:, 0]
-        return replace(self, space=replace(self.space, diffusion=diffusion), intensity=None)
+        return replace(
+            self, space=replace(self.space, diffusion=diffusion), intensity=None, noise_intensity=None
+        )
 
     def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:
         """The local state's transition and noise (B, K, dim, m, m) over steps (B, K), at a level of one."""

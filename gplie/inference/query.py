@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..compiled.algebra import symmetric, zeros
+from ..compiled.algebra import block, eye, symmetric, zeros
 from ..compiled.roots import cholesky
 from .dense_times import poses_by_polynomials
 from .frame import Frame
@@ -55,6 +55,24 @@ class Query:
         return self._merge(
             self._in_pieces(lambda own: own.reading(weights)), lambda own: own.reading(sensor), "dim"
         )
+
+    def sensed(self, frame: Frame, sensor: int) -> Tensor:
+        """The mean of what a sensor of poses would read."""
+        pose = self.pose()
+        return (
+            frame.named.retract(pose, self.reading(sensor))
+            if self.segment.process.state.sensors[sensor]
+            else pose
+        )
+
+    def sensed_covariance(self, frame: Frame, sensor: int) -> Tensor:
+        """Its covariance in the user's group, before the white noise."""
+        pose = self.pose()
+        if not self.segment.process.state.sensors[sensor]:
+            return frame.covariance(pose, self.covariance())
+        identity = eye(pose, self.group.dim)
+        rows = block([[frame.convert(identity, pose, ()), identity]])
+        return rows @ self.covariance(Kinds(sensor=sensor)) @ rows.mT
 
     def covariance(self, kinds: Kinds = Kinds()) -> Tensor:  # noqa: B008
         inside, outside = self._in_pieces(lambda points: points.covariance(kinds)), self._outside

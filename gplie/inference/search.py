@@ -213,7 +213,7 @@ def _guarded(problem: Problem, start: Reference, reached: Reference, is_open: np
 def _whole(problem: Problem, reference: Reference) -> Reference:
     """A copy, with states if and only if the search moves them."""
     poses, states = reference
-    if not problem.derivatives:
+    if not problem.reads_states:
         return Reference(poses.clone())
     return Reference(
         poses.clone(),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..compiled.algebra import solve
 from ..compiled.pointwise import evaluate
-from ..groups.formulas import Vector, flatten, negate
+from ..groups.formulas import Vector, add, flatten, negate
 from ..statespace import StateSpace
 from .frame import Frame
 
@@ -81,6 +81,8 @@ class PoseNoise(NamedTuple):
     parameters: Tensor | None = None
     #: A process on each axis that adds to ε.
     wander: StateSpace | None = None
+    #: Whether scaling the covariance scales the law, because the parameters do not depend on it.
+    is_scalable: bool = True
 
     def shapes(self) -> list[torch.Size]:
         """The batch axes and the rows (..., N or 1) of its tensors."""
@@ -93,11 +95,19 @@ class PoseNoise(NamedTuple):
         parameters = None if self.parameters is None else function(self.parameters.unsqueeze(-2)).squeeze(-2)
         return self._replace(covariance=function(self.covariance), parameters=parameters)
 
-    def site(self, frame: Frame, poses: Tensor, readings: Tensor) -> tuple[Site, Tensor]:
-        """The site on the prior's δ. Also the part of its log-scale that is the volume of Exp."""
+    def site(
+        self, frame: Frame, poses: Tensor, readings: Tensor, wander: Tensor | None = None
+    ) -> tuple[Site, Tensor]:
+        """The site on the prior's δ. Also the part of its log-scale that is the volume of Exp.
+
+        Tails are about the reference's `wander` (..., dim), if there is any.
+        """
         square = (-1, (frame.own.dim, -1))
         law = () if self.parameters is None else (self.covariance.flatten(-2), self.parameters)
-        design, value, volume, *weighed = evaluate(PoseSite(frame, self.tails), poses, readings, *law)
+        centre = (wander,) if law and wander is not None else ()
+        design, value, volume, *weighed = evaluate(
+            PoseSite(frame, self.tails), poses, readings, *law, *centre
+        )
         log_volume = -volume[..., 0].log()
         if not weighed:
             return Site(design.unflatten(*square), value, self.covariance, log_volume), log_volume
@@ -120,5 +130,8 @@ class PoseSite:
         volume = group.jacobian_determinant_formula(residual)
         if self.tails is None:
             return design, residual, volume
-        value, *weighed = self.tails(residual, *law)
-        return design, value, volume, *weighed
+        covariance, parameters, *centre = law
+        value, *weighed = self.tails(
+            add(residual, negate(*centre)) if centre else residual, covariance, parameters
+        )
+        return design, add(value, *centre) if centre else value, volume, *weighed

@@ -44,6 +44,11 @@ class State:
         """The same states with δ = 0, as they are once the reference has moved by δ."""
         return torch.nn.functional.pad(states[..., self.dim :], (self.dim, 0))
 
+    def motion_alone(self, states: Tensor) -> Tensor:
+        """The same states with zeros in all but the motion's slot."""
+        end = self.dim * (1 + self.motion)
+        return torch.nn.functional.pad(states[..., self.dim : end], (self.dim, self.size - end))
+
     def local(self, states: Tensor, increment: Tensor | None = None) -> Tensor:
         """The local states (…, dim, layers) of chain states (…, n), with the given increment or none."""
         blocks = states.unflatten(-1, (-1, self.dim)).mT

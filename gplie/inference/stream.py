@@ -13,6 +13,7 @@ from .. import settings
 from .indexing import nearest_marked, positions, take
 from .newest import NewestKnots
 from .problem import Past, Problem
+from .process import Process
 from .solution import Solution
 from .solver import solve
 from .timeline import Knots, Timeline
@@ -37,7 +38,7 @@ class Stream:
         self.shape = (*self.batch, problem.frame.named.width)
         self._template = replace(
             problem,
-            process=replace(problem.process, readouts=tuple(problem.process.readouts[i] for i in sensors)),
+            process=_with_sensors(problem.process, sensors),
             sensors=tuple(problem.sensors[i] for i in sensors),
         )
         self._needs = tuple(problem.timeline.needs[i] for i in sensors)
@@ -71,6 +72,7 @@ class Stream:
             with_room(take(problem.sensors[i].readings, take(knots.rows_of(i), index)), torch.nan)
             for i in sensors
         )
+        self.states = with_room(take(solution.passes.means, index), 0.0)
         self._solved: tuple[int, Solution] | None = None
         self._newest: NewestKnots | None = None
         if self._template.is_separable and settings.sweeps(poses.device):
@@ -98,6 +100,7 @@ class Stream:
         self.times[:, row] = times.masked_fill(~is_present, torch.inf)
         self.owner[:, row], self.readings[place][:, row] = torch.where(is_present, place, -1.0), readings
         self.poses[:, row] = torch.nan if noise is None else readings
+        self.states[:, row] = 0.0
         self.count += 1
         is_pose = noise is not None and not (noise.tails and is_present.any())
         if is_pose and self._newest is None and self.count < self._opened + LAG:
@@ -105,7 +108,11 @@ class Stream:
         solution = self.solution(self.count)
         if noise is not None and not is_pose:
             solution = self._judged(solution, row, times)
-        guess = readings if is_pose else solution.at(times.nan_to_num(0.0).clamp(*self._span())).pose()
+        guess = (
+            readings
+            if is_pose
+            else solution.at(times.nan_to_num(0.0).clamp(*self._span())).sensed(self.frame, place)
+        )
         stream = Stream(solution, tuple(range(len(self.sensors))))
         stream.sensors = self.sensors
         return stream, guess
@@ -144,6 +151,10 @@ class Stream:
         first, template = self._first(count), self._template
         past = self._newest.past(first) if first and self._newest else self._past
         times, owner, guess = (part[:, first:count].clone() for part in (self.times, self.owner, self.poses))
+        for readout in filter(torch.is_tensor, template.process.readouts):
+            # A guess is what the sensor would read.
+            wander = (readout[:, None] * template.state.local(self.states[:, first:count])).sum(-1)  # type: ignore[index]
+            guess = template.frame.named.retract(guess, wander)
         # A row that is missing is no knot of the whole series either.
         times[:, 1:].masked_fill_(owner[:, 1:] < 0, torch.inf)
         knots = Knots.sorted(times, owner.long(), positions(times))
@@ -161,3 +172,17 @@ class Stream:
         sensors = tuple(replace(own, initial_path=None) for own in sensors)
         timeline = Timeline(template.frame.own, knots, guess, is_anchor, self._needs)
         return Problem(template.frame, template.process, sensors, timeline, knots, past)
+
+
+def _with_sensors(process: Process, sensors: tuple[int, ...]) -> Process:
+    """The same process for a problem that has only these sensors. The state keeps its layers."""
+    layers = tuple(process.state.sensors[i] for i in sensors)
+    if sum(layers) != sum(process.state.sensors):
+        raise ValueError("update needs each sensor that wanders to have the same values for all rows.")
+    readouts, intensity = (
+        tuple(process.readouts[i] for i in sensors),
+        process.noise_intensity if 0 in sensors else None,
+    )
+    return replace(
+        process, state=replace(process.state, sensors=layers), readouts=readouts, noise_intensity=intensity
+    )

@@ -76,7 +76,7 @@ def smooth(
     """Filters and smooths about the path. Gives the innovations' squared distance, and `measure`'s largest."""
     steps: Any = _PathSteps(group, grid, past, path.poses)
     covariance = PackedBuffer(path.covariance)
-    sites = observed if isinstance(observed, Sites) else _PoseSites(observed, path.poses, steps.size).fields()
+    sites = observed if isinstance(observed, Sites) else _PoseSites(observed, path, steps.size).fields()
     totals, unused = Matrix.empty(1, 3), _Virtual(lambda *_: None)
     history = Filtered(path.mean, covariance, unused, unused, unused)
     sweep.filter_steps(count, steps, sites, past and Start(past.mean, past.covariance), [totals], history)
@@ -163,8 +163,8 @@ class _PathSteps:
 class _PoseSites:
     """`Sites` whose matrices come from the reference's poses."""
 
-    def __init__(self, readings: Readings, poses: Buffer, size: int) -> None:
-        self.readings, self.poses, dim = readings, poses, readings.sensors[0].covariance.shape[0]
+    def __init__(self, readings: Readings, path: Path, size: int) -> None:
+        self.readings, self.path, dim = readings, path, readings.sensors[0].covariance.shape[0]
         columns = size if any(own.readout is not None for own in readings.sensors) else dim
         self.site = Sites(Matrix.empty(dim, columns), Matrix.empty(dim, 1), Matrix.empty(dim, dim))
 
@@ -179,16 +179,17 @@ class _PoseSites:
         value[...] = float("nan")
         for index, own in enumerate(self.readings.sensors):
             with when((owner > index - 0.5) & (owner < index + 0.5)):
-                law = () if own.parameters is None else (own.covariance.read(k), own.parameters.read(k))
-                found = own.formula(self.poses.read(k), own.readings.read(k), *law)
-                layers = [Matrix.of(found[0], dim)]
-                for layer in range(1, design.shape[1] // dim):
-                    weights = (
-                        Matrix.zeros(dim, 1)
-                        if own.readout is None
-                        else own.readout[0][..., :, layer : layer + 1]
-                    )
-                    layers.append(diagonal_matrix(weights))
-                design[...], value[...] = block([layers]), Matrix.of(found[1], dim)
+                layers = range(1, design.shape[1] // dim)
+                weights = [
+                    Matrix.zeros(dim, 1) if own.readout is None else own.readout[0][..., :, j : j + 1]
+                    for j in layers
+                ]
+                law = [] if own.parameters is None else [own.covariance.read(k), own.parameters.read(k)]
+                if law and own.readout is not None:
+                    rows = block([list(map(diagonal_matrix, weights))])
+                    law.append((rows @ self.path.states[k][..., dim:, :]).entries())
+                found = own.formula(self.path.poses.read(k), own.readings.read(k), *law)
+                design[...] = block([[Matrix.of(found[0], dim), *map(diagonal_matrix, weights)]])
+                value[...] = Matrix.of(found[1], dim)
                 noise[...] = Matrix.of(found[3], dim) if law else own.covariance[k]
         return design

@@ -12,6 +12,7 @@ from ..compiled.algebra import where
 from ..groups import Group
 from ..groups.formulas import Vector, block_diagonal, dot, flatten
 from ..inference import PoseNoise
+from ..kernels import convert
 from .parameters import Positive, register_positive
 from .pose import PoseLikelihood
 from .screening import screen
@@ -21,34 +22,32 @@ class ContaminatedLikelihood(PoseLikelihood):
     """y = g Exp(ε), with ε ~ N(0, diag(noise)). With probability `outlier_rate`, `outlier_noise` is added.
 
     Unlike a Student-t, it gives good poses their full weight and wild ones almost none. The variances are
-    (*batch_shape, dim), and the rate is (*batch_shape, 1).
+    (*batch_shape, dim), and the rate is (*batch_shape, 1). `wander` is as in `WrappedGaussianLikelihood`.
     """
 
     outlier_noise = Positive()
     outlier_rate = Positive()
     noise = Positive()
 
-    def __init__(self, group: Group, *, batch_shape: Any = (), noise_prior: Any = None) -> None:
+    def __init__(
+        self, group: Group, *, batch_shape: Any = (), noise_prior: Any = None, wander: Any = None
+    ) -> None:
         super().__init__(group)
         self.batch_shape, axes = torch.Size(batch_shape), (*batch_shape, group.dim)
         register_positive(self, "noise", axes, 1e-2, noise_prior, None)
         register_positive(self, "outlier_noise", axes, 1.0, None, None)
         below_half = gpytorch.constraints.Interval(0.0, 0.5)
         register_positive(self, "outlier_rate", (*batch_shape, 1), 0.02, None, None, below_half)
+        self.wander = None if wander is None else convert(wander)
 
     def typical_covariance(self) -> Tensor:
         """That of a pose that is not wild."""
         return torch.diag_embed(self.noise)
 
     def law(self) -> PoseNoise:
-        narrow, rate = self.noise.double(), self.outlier_rate.double()
-        wide = narrow + self.outlier_noise
-        peaks = (
-            log_share - variances.log().sum(-1, keepdim=True) / 2
-            for log_share, variances in (((-rate).log1p(), narrow), (rate.log(), wide))
-        )
-        parameters = torch.cat([1 / narrow, 1 / wide, *peaks], -1).unsqueeze(-2)
-        return PoseNoise(narrow.diag_embed().unsqueeze(-3), True, _mixture, parameters)
+        rate, wander = self.outlier_rate.double(), None if self.wander is None else self.wander.state_space()
+        parameters = torch.cat([self.outlier_noise, (-rate).log1p(), rate.log()], -1).unsqueeze(-2)
+        return PoseNoise(self.typical_covariance().unsqueeze(-3), True, _mixture, parameters, wander)
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """The poses, with wild ones put between their neighbours. One that started on itself would stay."""
@@ -66,15 +65,17 @@ class ContaminatedLikelihood(PoseLikelihood):
 def _mixture(residual: Vector, covariance: Vector, parameters: Vector) -> tuple[Vector, Vector, Vector]:
     """Each part's precision counts by the chance that the pose is of it. No density has the factor of 2π."""
     dim, squares = len(residual), [entry * entry for entry in residual]
-    narrow, wide = parameters[:dim], parameters[dim : 2 * dim]
-    good, wild = (
-        peak - 0.5 * dot(squares, own) for peak, own in zip(parameters[-2:], (narrow, wide), strict=True)
-    )
+    narrow = [1.0 / variance for variance in covariance[:: dim + 1]]
+    wide = [1.0 / (own + extra) for own, extra in zip(covariance[:: dim + 1], parameters, strict=False)]
+
+    def log_normal(precisions: Vector) -> Any:
+        return 0.5 * (sum(own.log() for own in precisions) - dot(squares, precisions))
+
+    good, wild = parameters[-2] + log_normal(narrow), parameters[-1] + log_normal(wide)
     is_wild = wild > good
     odds = where(is_wild, good - wild, wild - good).exp()
     larger, smaller = 1.0 / (1.0 + odds), odds / (1.0 + odds)
     shares = where(is_wild, smaller, larger), where(is_wild, larger, smaller)
     precisions = [dot(shares, pair) for pair in zip(narrow, wide, strict=True)]
-    log_normal = 0.5 * (sum(own.log() for own in precisions) - dot(squares, precisions))
     noise = flatten(block_diagonal([[[1.0 / own]] for own in precisions]))
-    return residual, noise, [where(is_wild, wild, good) - larger.log() - log_normal]
+    return residual, noise, [where(is_wild, wild, good) - larger.log() - log_normal(precisions)]

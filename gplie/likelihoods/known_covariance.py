@@ -83,6 +83,7 @@ class KnownCovarianceLikelihood(PoseLikelihood):
             False,
             student,
             student_parameters(self.covariance, self.deg_free, self.group.dim),
+            is_scalable=False,
         )
 
     def clean(self, observed: Tensor) -> Tensor:

@@ -45,7 +45,9 @@ class StudentTLikelihood(PoseLikelihood):
 
     def law(self) -> PoseNoise:
         scale = torch.diag_embed(self.noise).unsqueeze(-3)
-        return PoseNoise(scale, True, student, student_parameters(scale, self.deg_free, self.group.dim))
+        return PoseNoise(
+            scale, True, student, student_parameters(scale, self.deg_free, self.group.dim), is_scalable=False
+        )
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """The most central pose among each one's neighbours. An outlier that started on itself would stay."""

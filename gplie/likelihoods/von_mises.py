@@ -46,7 +46,7 @@ class VonMisesLikelihood(PoseLikelihood):
             -1, keepdim=True
         )
         parameters = torch.cat([concentration, peak], -1).unsqueeze(-2)
-        return PoseNoise(variance.diag_embed().unsqueeze(-3), True, _von_mises, parameters)
+        return PoseNoise(variance.diag_embed().unsqueeze(-3), True, _von_mises, parameters, is_scalable=False)
 
     def initial_path(self, times: Tensor, observed: Tensor) -> Tensor:
         """A running circular mean. Raw angles this noisy would wind at random."""

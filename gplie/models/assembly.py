@@ -22,6 +22,8 @@ class Prior(NamedTuple):
     kernel: Any
     mean_velocity: Tensor
     intensity: Intensity | None = None
+    #: That of the first sensor's noise.
+    noise_intensity: Intensity | None = None
 
 
 def read_prior_group(group: Group, own: Group | None) -> Group:
@@ -39,11 +41,15 @@ def assemble(prior: Prior, sensors: Sequence[Sensor], timeline: Timeline | None 
     flat = tuple(sensor.flat(batch, noise) for sensor, noise in zip(sensors, noises, strict=True))
     if timeline is None or len(timeline.guess) != batch.numel():
         timeline = Timeline.merge(prior.group, flat)
-    wanders, intensity = (
-        [noise and noise.wander for noise in noises],
-        None if prior.intensity is None else prior.intensity.flat(batch),
-    )
-    process = Process.build(space, prior.mean_velocity.double(), batch, timeline, wanders, intensity)
+    if prior.noise_intensity is not None and not (noises[0] and noises[0].is_scalable):
+        raise ValueError(
+            f"noise_intensity needs poses with Gaussian noise, not a {type(sensors[0].likelihood).__name__}."
+        )
+    wanders = [noise and noise.wander for noise in noises]
+    intensities = [
+        None if own is None else own.flat(batch) for own in (prior.intensity, prior.noise_intensity)
+    ]
+    process = Process.build(space, prior.mean_velocity.double(), batch, timeline, wanders, *intensities)
     return Problem(Frame(sensors[0].likelihood.group, prior.group), process, flat, timeline, timeline.knots)
 
 

@@ -1,4 +1,4 @@
-"""Process noise that varies in time, for motion that comes in bursts and rests."""
+"""A level that varies in time, for motion or noise that comes in bursts and rests."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from torch import Tensor
 class Intensity(torch.nn.Module):
     """Multiplies the noise that drives the kernel by exp(log_level), interpolated linearly in time.
 
-    `times` (..., J) are sorted, in the seconds of `model.assemble()`, and `log_levels` is (..., J, 1 or dim).
-    The first and last levels hold beyond the ends. Assign one to `model.intensity`.
+    `times` (..., J) are sorted, in the seconds of `model.sensors`, and `log_levels` is (..., J, 1 or dim).
+    The first and last levels hold beyond the ends. Assign one to `model.intensity`, or to `model.noise_intensity`
+    to multiply the first sensor's noise instead.
     """
 
     def __init__(self, times: Tensor, log_levels: Tensor) -> None:

@@ -75,7 +75,8 @@ class LieGP(HasConstants, gpytorch.models.GP):
         like = first.readings.new_zeros(0, dtype=dtype)
         model._set_up(clock, like, first.likelihood, prior.kernel, prior.mean_velocity, prior.group)
         model.other_likelihoods.extend(sensor.likelihood for sensor in sensors[1:])
-        model.intensity, model._record = prior.intensity, Record(clock, sensors)
+        model.intensity, model.noise_intensity = prior.intensity, prior.noise_intensity
+        model._record = Record(clock, sensors)
         _ = model.batch_shape  # Refuses shapes that do not fit together.
         return model.to(like)
 
@@ -98,6 +99,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
         self.prior_group = read_prior_group(self.group, prior_group)
         self.other_likelihoods = torch.nn.ModuleList()
         self.intensity: Intensity | None = None
+        self.noise_intensity: Intensity | None = None
         self.register_vector("mean_velocity", mean_velocity, self.group.dim)
         self.register_buffer("_like", like.detach().new_zeros(0), persistent=False)
         #: What `gplie.fit` found on the way, as plain values.
@@ -108,13 +110,13 @@ class LieGP(HasConstants, gpytorch.models.GP):
     def set_train_data(self, times: Any, poses: Any, initial_path: Any = None) -> None:
         """Replaces the first sensor's observations, and keeps the hyperparameters.
 
-        The intensity and the fit's report belong to the old times, and are dropped if those change.
+        The intensities and the fit's report belong to the old times, and are dropped if those change.
         """
         with self._record.lock:
             old = self.sensors
             new = self._put(0, times, poses, self.likelihood, initial_path)
             if old and not (old[0].times.shape == new.times.shape and _same_times(old[0].times, new.times)):
-                self.intensity, self.fit_report = None, {}
+                self.intensity, self.noise_intensity, self.fit_report = None, None, {}
 
     def add_sensor(self, times: Any, observations: Any, likelihood: LieLikelihood) -> None:
         """Lets another sensor, with its own times, observe the same path. It joins the evidence too."""
@@ -153,7 +155,9 @@ class LieGP(HasConstants, gpytorch.models.GP):
 
     @property
     def prior(self) -> Prior:
-        return Prior(self.prior_group, self.covar_module, self.mean_velocity, self.intensity)
+        return Prior(
+            self.prior_group, self.covar_module, self.mean_velocity, self.intensity, self.noise_intensity
+        )
 
     @property
     def train_inputs(self) -> tuple[Tensor]:

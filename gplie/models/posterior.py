@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checks import broadcast
-from ..compiled.algebra import block, eye, square_root
+from ..compiled.algebra import eye, square_root
 from ..distributions import WrappedNormal
 from ..inference import Frame, Solution
 from ..inference.indexing import apply
@@ -87,7 +87,10 @@ class LiePosterior:
         self._keeps_graph = torch.is_grad_enabled()
         _ = self._arrangement  # Refuses times that do not fit the batch.
         if noise is not None:
-            self._noise = noise.double().expand(*self._batch, -1, -1).reshape(-1, 1, *noise.shape[-2:])
+            noise = noise.double().expand(*self._batch, -1, -1).reshape(-1, 1, *noise.shape[-2:])
+            self._noise = solution.problem.process.white_noise(
+                noise, self._arrangement.flatten(self._seconds)
+            )
 
     @classmethod
     def of_newest(
@@ -231,17 +234,14 @@ class LiePosterior:
 
     @cached_property
     def _pose(self) -> Tensor:
-        return self.group.retract(self._body, self._query.reading(0)) if self._has_wander else self._body
+        return self._query.sensed(self._frame, 0) if self._has_wander else self._body
 
     @cached_property
     def _covariance(self) -> Tensor:
-        if self._has_wander:
-            identity = eye(self._body, self.group.dim)
-            rows = block([[self._frame.convert(identity, self._body, ()), identity]])
-            return rows @ self._query.covariance(Kinds(sensor=0)) @ rows.mT + self._noise
+        if self._noise is not None:
+            return self._query.sensed_covariance(self._frame, 0) + self._noise
         covariance = self._query.covariance() if self._newest is None else torch.from_numpy(self._newest[1])
-        covariance = self._frame.covariance(self._body, covariance)
-        return covariance if self._noise is None else covariance + self._noise
+        return self._frame.covariance(self._body, covariance)
 
     def _rates(self, count: int) -> list[Tensor]:
         return [self._velocity, *([self._query.rate(2)] if count > 1 else [])]

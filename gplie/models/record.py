@@ -156,7 +156,7 @@ class Record:
                 if stream.accepts(row.times):
                     self._stream, guess = stream.advance(sensor, row.times, row.readings)
             if guess is None and self._rows.held[sensor].initial_path is not None:
-                guess = self._solve(model).at(row.times.nan_to_num(0.0)).pose()
+                guess = self._solve(model).at(row.times.nan_to_num(0.0)).sensed(stream.frame, sensor)
         self._rows.streamed.append(
             Streamed(sensor, seconds, reading, None if guess is None else guess.numpy(force=True))
         )

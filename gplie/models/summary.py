@@ -18,6 +18,7 @@ from ..kernels import BrownianKernel, IntegratedKernel, ScaleKernel
 from .assembly import Prior, assemble
 from .errors import log_errors
 from .hyperparameters import Hyperparameter, axes_shape, hyperparameters, is_duration
+from .intensity import Intensity
 
 # A lengthscale is undetermined if its logarithm has a larger standard error than this.
 _VAGUE = 0.9
@@ -89,7 +90,7 @@ class Summary:
 def summarise(model: Any, prior: Prior, sensors: Sequence[Sensor], report: dict[str, Any]) -> Summary:
     """`model` holds the modules of the prior and the sensors, under the names that users know."""
     problem = assemble(prior, sensors)
-    own = [each for each in hyperparameters(model) if each.module is not prior.intensity]
+    own = [each for each in hyperparameters(model) if not isinstance(each.module, Intensity)]
     known = {each.name: found for each in own if (found := _reported(report, each))}
     if len(known) < len(own):
         measured = log_errors(own, lambda: assemble(prior, sensors, problem.timeline))
@@ -181,7 +182,9 @@ def _part(model: Any, parameter: Hyperparameter) -> str:
     if parameter.module is model:
         return "prior"
     if not parameter.name.startswith("covar_module"):
-        return "sensor" + "".join(f" {int(step) + 2}" for step in parameter.name.split(".") if step.isdigit())
+        return ("wander" if ".wander." in parameter.name else "sensor") + "".join(
+            f" {int(step) + 2}" for step in parameter.name.split(".") if step.isdigit()
+        )
     term = parameter.module
     while isinstance(term, ScaleKernel):
         term = term.base_kernel
@@ -255,9 +258,12 @@ def _notes(model: Any, table: pd.DataFrame) -> Iterator[str]:
             f"{name} {value:z.3g}" for name, value in zip(tangent_names(model.group), typical, strict=True)
         )
         yield f"Mean velocity, a second: {', '.join(listed)}"
-    if model.intensity is not None:
-        low, high = (math.exp(float(level) / 2) for level in model.intensity.log_levels.aminmax())
-        yield f"The motion comes in bursts and rests, from {low:.2g} to {high:.2g} times the sizes above."
+    for what, intensity in (("motion", model.intensity), ("noise", model.noise_intensity)):
+        if intensity is not None:
+            low, high = (math.exp(float(level) / 2) for level in intensity.log_levels.aminmax())
+            yield f"The {what} comes in bursts and rests, from {low:.2g} to {high:.2g} times the sizes above."
+    if getattr(model.likelihood, "wander", None) is not None:
+        yield "The sensor wanders: part of its noise lasts for several poses, and is smoothed out of the path."
 
 
 def _places(rows: list[Any], series: tuple[int, ...] = ()) -> Iterator[tuple[int, ...]]:

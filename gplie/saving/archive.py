@@ -12,7 +12,7 @@ import numpy as np
 
 from ..io.staging import staged
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 8 * 2**30
 MOST_HEADER_BYTES = 64 * 2**20
 _FORMAT, _HEADER = "gplie model", "gplie.json"
@@ -54,9 +54,9 @@ def read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
             header = json.loads(archive.read(_HEADER))
             if header["format"] != _FORMAT:
                 raise foreign
-            if header["version"] != VERSION:
+            if header["version"] not in range(1, VERSION + 1):
                 raise Refusal(
-                    f"{path} has format version {header['version']!r:.20}, and this gplie reads version {VERSION}. "
+                    f"{path} has format version {header['version']!r:.20}, and this gplie reads up to {VERSION}. "
                     "Upgrade gplie to read a newer file."
                 )
             layouts = enumerate(header["arrays"])

@@ -20,7 +20,15 @@ from . import archive
 from .archive import Refusal
 from .codec import Decoder, Encoder
 
-_PARTS = ("covar_module", "likelihood", "prior_group", "mean_velocity", "intensity", "fit_report")
+_PARTS = (
+    "covar_module",
+    "likelihood",
+    "prior_group",
+    "mean_velocity",
+    "intensity",
+    "noise_intensity",
+    "fit_report",
+)
 
 
 def save(
@@ -119,7 +127,13 @@ def _build(description: Mapping[str, Any], objects: Any, arrays: Any, supplied: 
             readings.double().view_as(checked.readings).masked_fill(~checked.is_present[..., None], torch.nan)
         )
         sensors.append(replace(checked, readings=readings, initial_path=path))
-    prior = Prior(parts["prior_group"], parts["covar_module"], parts["mean_velocity"], parts["intensity"])
+    prior = Prior(
+        parts["prior_group"],
+        parts["covar_module"],
+        parts["mean_velocity"],
+        parts["intensity"],
+        parts.get("noise_intensity"),
+    )
     model = LieGP.of(clock, tuple(sensors), prior, decode(description["tensors"]["_like"]).dtype)
     model.fit_report = parts["fit_report"]
     _restore_tensors(model, description["tensors"], decode)

@@ -18,8 +18,9 @@ from .series import TracedSeries
 class SdeSteps(NamedTuple):
     """Sorted `times` (..., N, 1, 1), `rate` (..., 1, 1, 1) and matrices (..., 1, m, m).
 
-    `initial` is the state's covariance at the first time. Two optional fields (..., N, 1, 1) change the noise of
-    the step up to each later time: `levels` multiplies it, and the constant `jumps` adds to its first variance.
+    `initial` is the state's covariance at the first time. Two optional fields change the noise of the step up to
+    each later time. `levels` (..., N, 1, 1 or m) multiplies it, and may differ between independent states. The constant
+    `jumps` (..., N, 1, 1) adds to its first variance.
     """
 
     drift: Any
@@ -75,7 +76,10 @@ class _SdeReader:
             accumulate(self.gradients.initial, 0, noise)
         if self.gradients.levels is not None:
             with when(k > 0):
-                self.gradients.levels.add(k, (noise * self.noise).sum())
+                shares, size = noise * self.noise, self.gradients.levels.shape[1]
+                self.gradients.levels.add(
+                    k, shares.sum() if size == 1 else (Matrix.zeros(1, size) + 1.0) @ shares
+                )
         noise = self._at_level(k, noise)
         if self._learns_the_kernel:
             self.series.pull(transition, noise)
@@ -95,7 +99,10 @@ class _SdeReader:
         return self.gradients.drift is not None or self.gradients.diffusion is not None
 
     def _at_level(self, k: Scalar, noise: Matrix) -> Matrix:
-        return noise if self.steps.levels is None else noise * self.steps.levels[k].item()
+        if self.steps.levels is None:
+            return noise
+        levels = self.steps.levels[k]
+        return noise * (levels.item() if levels.shape[1] == 1 else levels)
 
     def _step(self, k: Scalar) -> Scalar:
         return self.steps.times[k].item() - self.steps.times[where(k > 0, k - 1, 0)].item()
