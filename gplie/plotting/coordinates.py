@@ -25,15 +25,15 @@ def one_series(group: Group, poses: Any) -> np.ndarray:
     return values
 
 
-def spread(group: Group, poses: np.ndarray, covariance: Any, chart: Callable[[Any], Any]) -> np.ndarray:
-    """The covariance (N, k, k) of `chart(pose)`, to first order in a body-frame perturbation."""
+def spread(group: Group, poses: np.ndarray, covariance: Any, place: Callable[[Any], Any]) -> np.ndarray:
+    """The covariance (N, k, k) of `place(pose)`, to first order in a body-frame perturbation."""
     steps = _STEP * torch.eye(group.dim, dtype=torch.float64)
-    moved = [as_array(chart(group.retract(torch.tensor(poses), step).numpy())) for step in steps]
-    jacobian = np.stack([(there - as_array(chart(poses))) / _STEP for there in moved], -1)
+    moved = [as_array(place(group.retract(torch.tensor(poses), step).numpy())) for step in steps]
+    jacobian = np.stack([(there - as_array(place(poses))) / _STEP for there in moved], -1)
     return jacobian @ as_array(covariance) @ jacobian.transpose(0, 2, 1)
 
 
-class Chart:
+class PlottedCoordinates:
     """Positions, and angles in degrees that are continuous along `path` (N, width), which has no NaN.
 
     A rotation of space takes the Euler sequence that stays farthest from gimbal lock on this path.

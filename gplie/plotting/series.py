@@ -9,7 +9,7 @@ import numpy as np
 
 from ..groups import Group
 from ..io.objects import as_array
-from .coordinates import Chart, one_series, spread
+from .coordinates import PlottedCoordinates, one_series, spread
 
 # More marks than this only darken the picture.
 _MOST_MARKS = 20_000
@@ -50,7 +50,7 @@ def plot_series(
         truth: Times and poses to draw as a dashed line.
     """
     times, poses, rows = _in_order(group, times, poses)
-    chart = Chart(group, poses)
+    plotted = PlottedCoordinates(group, poses)
     if axes is None:
         size = (9, 1 + 1.5 * max(group.dim, 2))
         axes = plt.subplots(group.dim, sharex=True, figsize=size, layout="constrained")[1]
@@ -64,13 +64,13 @@ def plot_series(
             ax.plot(at[few] - origin, column, style, **look)
 
     def beside_curve(at: np.ndarray, others: np.ndarray) -> np.ndarray:
-        return chart(others, np.stack([np.interp(at, times, column) for column in chart.path.T], 1))
+        return plotted(others, np.stack([np.interp(at, times, column) for column in plotted.path.T], 1))
 
-    draw(times, chart.path, "-", color="C0", linewidth=1.2, zorder=3, label="mean")
+    draw(times, plotted.path, "-", color="C0", linewidth=1.2, zorder=3, label="mean")
     if covariance is not None:
         few = _thin_in_time(times)
-        mean = chart.path[few]
-        variance = spread(group, poses[few], as_array(covariance)[rows[few]], lambda g: chart(g, mean))
+        mean = plotted.path[few]
+        variance = spread(group, poses[few], as_array(covariance)[rows[few]], lambda g: plotted(g, mean))
         half = 2 * np.sqrt(np.einsum("nii->ni", variance))
         # Half a turn either way is every angle.
         half = np.minimum(half, np.where(group.angular, 180.0, np.inf))
@@ -87,7 +87,7 @@ def plot_series(
             draw(at[odd], values[odd], "x", **OUTLIER_LOOK)
         for ax in axes:
             _shade_gaps(ax, at - origin)
-    for ax, label in zip(axes, chart.labels, strict=True):
+    for ax, label in zip(axes, plotted.labels, strict=True):
         ax.set_ylabel(label)
         ax.margins(x=0.005)
     axes[-1].set_xlabel(f"seconds since {origin:.3f}" if origin else "time (s)")

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import gplie
 from gplie.distributions import WrappedNormal
-from gplie.plotting.coordinates import Chart
+from gplie.plotting.coordinates import PlottedCoordinates
 from gplie.testing import check_gradients
 
 from ..paths import lie_gp, nees, observe, simulate, travelling
@@ -131,9 +131,9 @@ def test_the_scale_is_named_and_checked():
     poses = group.exp(0.1 * torch.randn(6, 7))
     frame = lie_gp(group, times, poses).predict(times).to_dataframe()
     assert list(frame.columns[:8]) == ["x", "y", "z", "qx", "qy", "qz", "qw", "scale"]
-    chart = Chart(group, poses.numpy())
-    assert chart.labels[3:] == ["yaw (°)", "pitch (°)", "roll (°)", "log_scale"]
-    assert chart.path[:, 6] == pytest.approx(poses[:, 7].log().numpy())
+    plotted = PlottedCoordinates(group, poses.numpy())
+    assert plotted.labels[3:] == ["yaw (°)", "pitch (°)", "roll (°)", "log_scale"]
+    assert plotted.path[:, 6] == pytest.approx(poses[:, 7].log().numpy())
     poses[2, 7] = -1.0
     with pytest.raises(ValueError, match="Row 2 has a scale"):
         lie_gp(group, times, poses)
