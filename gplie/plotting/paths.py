@@ -74,9 +74,7 @@ def plot_path(
             _strokes(ax, np.stack(ends, 1), color=colour, linewidth=1.3)
     if on_sphere:
         draw_sphere(ax)
-        # Face the side that the path is on.
-        x, y, z = np.nanmean(line, 0)
-        ax.view_init(np.degrees(np.arctan2(z, np.hypot(x, y))), np.degrees(np.arctan2(y, x)))
+        face(ax, line)
         ax.set_title("tip of the body's z axis")
     else:
         ax.set(**{f"{name}label": name for name in "xyz"[:size]})
@@ -97,12 +95,19 @@ def _equal_scales(ax: Any, line: np.ndarray, extent: float) -> None:
 
 
 def draw_sphere(ax: Any) -> None:
+    ax.computed_zorder = False  # The grid stays behind the paths.
     around, down = np.meshgrid(np.linspace(0, 2 * np.pi, 49), np.linspace(0, np.pi, 25))
     surface = np.sin(down) * np.cos(around), np.sin(down) * np.sin(around), np.cos(down)
-    ax.plot_wireframe(*surface, rstride=4, cstride=4, color="0.85", linewidth=0.5)
+    ax.plot_wireframe(*surface, rstride=4, cstride=4, color="0.85", linewidth=0.5, zorder=0)
     ax.set(xlim=(-1, 1), ylim=(-1, 1), zlim=(-1, 1))
     ax.set_box_aspect((1, 1, 1), zoom=1.4)
     ax.set_axis_off()
+
+
+def face(ax: Any, points: np.ndarray) -> None:
+    """Turns the sphere to the side that the points (N, 3) are on."""
+    x, y, z = np.nanmean(points, 0)
+    ax.view_init(np.degrees(np.arctan2(z, np.hypot(x, y))), np.degrees(np.arctan2(y, x)))
 
 
 def _ellipses(ax: Any, centres: np.ndarray, covariances: np.ndarray, extent: float) -> None:
