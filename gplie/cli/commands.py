@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from .. import __version__
 from .options import Device, KnownNoise, Model, Plot, Reading, Seed, Sources, Writing
@@ -104,12 +104,7 @@ def fit(
 @app.command()
 @command
 def compare(
-    source: Annotated[
-        Path,
-        Argument(
-            metavar="IN", help="A TUM, KITTI, EuRoC, CSV or BVH file, an instrument's export, or a ROS bag."
-        ),
-    ],
+    sources: Sources,
     gap: Annotated[float | None, Option(metavar="SECONDS", help="How long each held-out gap lasts.")] = None,
     horizon: Annotated[float | None, Option(metavar="SECONDS", help="How far ahead to forecast.")] = None,
     priors: Annotated[
@@ -117,24 +112,30 @@ def compare(
     ] = None,
     folds: Annotated[int, Option(min=3, metavar="N", help="The most folds for the standard errors.")] = 10,
     output: Annotated[Path | None, Option("--output", "-o", metavar="CSV", help="Save the table.")] = None,
+    series_output: Annotated[
+        Path | None, Option("--by-series", metavar="CSV", help="Save each file's own scores.")
+    ] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Save a chart: .png, .pdf or .svg.")] = None,
     device: Device = "cpu",
     *,
     reading: Reading,
 ) -> Report:
-    """Score Lie and Euclidean priors on held-out poses.
+    """Score Lie and Euclidean priors on held-out poses, and by their evidence.
+
+    Several files give one table, whose means and standard errors run over the files.
 
     \b
     Examples:
       gplie compare groundtruth.txt --plot compare.png
       gplie compare 00.txt --times times.txt --horizon 2 -o scores.csv
       gplie compare groundtruth.txt --prior automatic --prior quaternion
+      gplie compare clips/*.txt -o scores.csv --by-series clips.csv
     """
     from . import comparing
     from .inputs import read_inputs
 
-    inputs = read_inputs([source], reading)
-    return comparing.run(inputs, output, plot, device, priors=priors, gap=gap, horizon=horizon, folds=folds)
+    options = {"priors": priors, "gap": gap, "horizon": horizon, "folds": folds}
+    return comparing.run(read_inputs(sources, reading), output, series_output, plot, device, **options)
 
 
 @app.command()

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..distributions.wrapped import wrapped_log_density
 from ..groups import SO3, Circle, Group, Torus
 from ..io.encoding import Encoding
+from .evidence import Incomparable
 
 _TINY = 1e-300
 # Below this many deviations a moment's closed form cancels, and its leading term takes over.
@@ -43,6 +44,10 @@ class Chart(ABC):
     @abstractmethod
     def log_density(self, poses: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """The law of element(x) for independent Gaussian coordinates x."""
+
+    @abstractmethod
+    def log_volume(self, coordinates: Tensor) -> Tensor:
+        """The logarithm (N,) of the Haar measure that a unit volume of coordinates has, at each of these."""
 
     def distance(self, poses: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """The squared Mahalanobis distance, with `group.dim` degrees of freedom."""
@@ -74,6 +79,9 @@ class Embedding(Chart):
         exponent = distance + variance.log().sum(-1) + dim * math.log(math.tau) + (dim + 1) * precision.log()
         # A rotation turns twice as far as its quaternion, along each of three axes.
         return moment - exponent / 2 - (math.log(8) if dim == 3 else 0.0)
+
+    def log_volume(self, coordinates: Tensor) -> Tensor:
+        raise Incomparable("It has more coordinates than the group has dimensions.")
 
     def distance(self, poses: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         _, reach, distance = self._ray(poses, mean, variance)
@@ -133,6 +141,9 @@ class Logarithm(Chart):
         v = self.group.difference(self.centre, poses)
         return wrapped_log_density(self.group, v, variance.diag_embed(), mean=mean)
 
+    def log_volume(self, coordinates: Tensor) -> Tensor:
+        return self.group.log_det_jacobian(coordinates)
+
     def _axis(self, v: Tensor) -> Tensor:
         length = v.norm(dim=-1, keepdim=True)
         return torch.where(length > 0, v / length, torch.eye(1, v.shape[-1], dtype=v.dtype))
@@ -160,7 +171,10 @@ class Euler(Chart):
     def log_density(self, poses: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         both = self._both(poses)
         density = wrapped_log_density(Torus(3), _wrap(both - mean), variance.diag_embed()).logsumexp(0)
-        return density - both[0, :, 1].cos().abs().clamp(min=_TINY).log()
+        return density - self.log_volume(both[0])
+
+    def log_volume(self, coordinates: Tensor) -> Tensor:
+        return coordinates[:, 1].cos().abs().clamp(min=_TINY).log()
 
     def _both(self, poses: Tensor) -> Tensor:
         angles = torch.tensor(Encoding(0, self.sequence).encode(poses.numpy()))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..groups import SO3, Euclidean, Group
 from ..models import LieGP
 from .charts import Chart, Embedding, Euler, Logarithm
+from .evidence import log_evidence
 from .predictions import Prediction, predict
 from .split import Split
 
@@ -27,10 +28,11 @@ def coordinate_names(group: Group) -> list[str]:
 
 def euclidean(
     name: str, split: Split, guide: Tensor, fit: Callable[[Tensor, Tensor, Group], LieGP]
-) -> dict[str, Prediction]:
-    """`guide` is a smooth path at every time of the split, made without its held-out poses.
+) -> tuple[dict[str, Prediction], Callable[[], float]]:
+    """The predictions, and a function that gives the evidence against the Haar measure.
 
-    It picks each pose's sign and winding, so that neither a hole nor an outlier leaves a false jump.
+    `guide` is a smooth path at every time of the split, made without its held-out poses. It picks each pose's
+    sign and winding, so that neither a hole nor an outlier leaves a false jump.
     """
     factors, is_seen = split.group.decoupled.factors, split.is_seen.cpu()
     widths = [factor.width for factor in factors]
@@ -55,7 +57,14 @@ def euclidean(
             [chart.element(part) for chart, part in zip(charts, mean.split(sizes, -1), strict=True)], -1
         )
 
-    return {task: law.prediction(element(law.mean), judge) for task, law in predict(model, split).items()}
+    def evidence() -> float:
+        # The first pose is given, so its volume is not in the evidence.
+        parts = zip(charts, values[is_seen][1:].split(sizes, -1), strict=True)
+        volume = sum(float(chart.log_volume(part).mean()) for chart, part in parts)
+        return log_evidence(model, split) - volume
+
+    laws = predict(model, split)
+    return {task: law.prediction(element(law.mean), judge) for task, law in laws.items()}, evidence
 
 
 def _smoothest(name: str, factor: Group, path: Tensor) -> tuple[Chart, Tensor]:

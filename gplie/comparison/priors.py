@@ -17,6 +17,7 @@ from ..kernels import BrownianKernel, IntegratedKernel, MaternKernel, ScaleKerne
 from ..models import LieGP
 from .discrete import autoregressive
 from .euclidean import coordinate_names, euclidean
+from .evidence import Incomparable, log_evidence
 from .predictions import Prediction, geodesic, predict
 from .split import Split
 
@@ -24,9 +25,16 @@ _AR_ORDERS, _USUAL_AR_ORDER = range(1, 7), 3
 _fit = partial(fit, progress=False)
 
 
+class Fitted(NamedTuple):
+    """Each task's predictions, and a function that gives the log-evidence or raises `Incomparable`."""
+
+    predictions: dict[str, Prediction]
+    log_evidence: Callable[[], float]
+
+
 class Row(NamedTuple):
     kind: str
-    run: Callable[[], dict[str, Prediction]]
+    run: Callable[[], Fitted]
     is_default: bool = True
 
 
@@ -48,7 +56,7 @@ class Priors:
             "automatic": Row("Lie", lambda: self._predict(self._automatic)),
             **{name: self.custom(name, kernel) for name, kernel in kernels.items()},
             **{
-                f"AR({p})": Row("Lie", partial(autoregressive, p, split), p == _USUAL_AR_ORDER)
+                f"AR({p})": Row("Lie", partial(self._autoregressive, p), p == _USUAL_AR_ORDER)
                 for p in _AR_ORDERS
             },
             "geodesic": Row("Lie", self._geodesic),
@@ -69,7 +77,7 @@ class Priors:
                 f"poses, group) that returns a fitted LieGP; got {type(prior).__name__}."
             )
 
-        def run() -> dict[str, Prediction]:
+        def run() -> Fitted:
             split = self.split
             model = make(split.times.clone(), split.poses.clone(), split.group)
             is_plain = isinstance(model, LieGP) and not model.batch_shape and not model.other_likelihoods
@@ -94,16 +102,25 @@ class Priors:
     def _automatic(self) -> LieGP:
         return _fit(self.split.times, self.split.poses, self.split.group)
 
-    def _predict(self, model: LieGP) -> dict[str, Prediction]:
-        return {task: law.on(model.group) for task, law in predict(model, self.split).items()}
+    def _predict(self, model: LieGP) -> Fitted:
+        predictions = {task: law.on(model.group) for task, law in predict(model, self.split).items()}
+        return Fitted(predictions, partial(log_evidence, model, self.split))
 
-    def _euclidean(self, name: str) -> dict[str, Prediction]:
-        return euclidean(name, self.split, self.guide, _fit)
+    def _euclidean(self, name: str) -> Fitted:
+        return Fitted(*euclidean(name, self.split, self.guide, _fit))
 
-    def _geodesic(self) -> dict[str, Prediction]:
+    def _autoregressive(self, order: int) -> Fitted:
+        reason = "Its likelihood leaves out the poses that follow a held-out one."
+        return Fitted(autoregressive(order, self.split), partial(_refuse, reason))
+
+    def _geodesic(self) -> Fitted:
         split, predictions = self.split, {}
         for name, task in split.tasks.items():
             before = split.times[task.origins] if name == "forecast" else None
             mean = geodesic(split.group, split.times, split.poses, split.times[task.rows], before)
             predictions[name] = Prediction(mean.cpu())
-        return predictions
+        return Fitted(predictions, partial(_refuse, "It has no density."))
+
+
+def _refuse(reason: str) -> float:
+    raise Incomparable(reason)

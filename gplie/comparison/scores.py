@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 import torch
@@ -21,7 +22,8 @@ SCORES = {
     "log_density": ("log-density (nats)", 1.0),
     "coverage": ("in the 95% region (%)", 100.0),
 }
-#: For each score's column, each prior's value in each fold.
+EVIDENCE = "log_evidence"
+#: For each score's column, each prior's value in each fold. In a table of many series, each series is a fold.
 Folds = Mapping[str, Mapping[str, list[float]]]
 
 
@@ -47,7 +49,7 @@ def summarise(folds: Folds, priors: pd.Index, reference: str | None = None) -> p
     """Each score's mean over folds and its standard error, after taking off the reference's in each fold."""
     columns: dict[str, pd.Series] = {}
     for column, own in folds.items():
-        values = pd.DataFrame(own).reindex(columns=priors)
+        values = pd.DataFrame(own, dtype=float).reindex(columns=priors)
         if reference is not None:
             values = values.sub(values[reference], axis=0)
         columns |= {column: values.mean(skipna=False), f"{column}_se": values.sem(skipna=False)}
@@ -57,7 +59,7 @@ def summarise(folds: Folds, priors: pd.Index, reference: str | None = None) -> p
 def differences(table: pd.DataFrame, reference: str = "automatic") -> pd.DataFrame:
     """Each score of a comparison minus the reference prior's, with the standard error of that difference.
 
-    Some stretches are hard for every prior. Pairing the folds takes that out, so these errors are smaller.
+    Some stretches or series are hard for every prior. Pairing takes that out, so these errors are smaller.
     """
     if reference not in table.index:
         raise ValueError(f"{reference!r} is not one of the table's priors: {', '.join(table.index)}.")
@@ -65,10 +67,13 @@ def differences(table: pd.DataFrame, reference: str = "automatic") -> pd.DataFra
 
 
 def ties(table: pd.DataFrame) -> pd.DataFrame:
-    """For each error and log-density, which priors a paired t-test at 5% cannot tell from the best."""
+    """For each error and log-density, which priors a paired t-test at 5% cannot tell from the best.
+
+    The evidence is tested too, if there are several series.
+    """
     result = {}
     for column, own in _folds(table).items():
-        if column.endswith("coverage") or table[column].isna().all():
+        if column.endswith("coverage") or table[column].isna().all() or max(map(len, own.values())) < 2:
             continue
         best = table[column].idxmin() if column.endswith("error") else table[column].idxmax()
         behind = summarise({column: own}, table.index, best)
@@ -86,7 +91,17 @@ def task_title(table: pd.DataFrame, task: str) -> str:
     return titles[task].format(**table.attrs)
 
 
-def _folds(table: pd.DataFrame) -> Folds:
-    if "folds" not in table.attrs:
+def spread_over(table: pd.DataFrame) -> str:
+    """What the standard errors run over."""
+    count = len(table.attrs.get("series", ()))
+    return f"{count} series" if count > 1 else "folds"
+
+
+def kept(table: pd.DataFrame, key: str) -> Any:
+    if key not in table.attrs:
         raise ValueError("Expected a table from gplie.compare, which keeps each fold's scores in its attrs.")
-    return {column: own for column, own in table.attrs["folds"].items() if column in table}
+    return table.attrs[key]
+
+
+def _folds(table: pd.DataFrame) -> Folds:
+    return {column: own for column, own in kept(table, "folds").items() if column in table}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,16 +50,8 @@ class Split:
     ) -> Split:
         """Rows that share a time are held out together: a logger's repeat would give the answer away."""
         stamps, first, place = np.unique(times.cpu().numpy(), return_index=True, return_inverse=True)
-        if len(stamps) < _FEWEST_TIMES:
-            raise ValueError(
-                f"Comparing needs valid poses at {_FEWEST_TIMES} or more different times. There are {len(stamps)}."
-            )
-        for name, value in (("gap", gap), ("horizon", horizon)):
-            if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be a positive number of seconds, got {value}.")
-        step, count = float(np.median(np.diff(stamps))), len(stamps)
-        steps = max(min(_GAP_STEPS, count // (_SPACING * 6)), 2, count // (_SPACING * _MOST_HOLES))
-        gap = gap or horizon or steps * step
+        (step, usual), count = step_and_usual_gap(times), len(stamps)
+        gap = gap or horizon or usual
         horizon = horizon or gap
         # One hole serves both tasks if they are equally long. Otherwise they take turns.
         holes = _holes(stamps, step, list(dict.fromkeys([gap, horizon])))
@@ -92,6 +83,17 @@ class Split:
             tasks[name] = Task(*torch.tensor(np.array(entries), device=times.device).T)
         hidden = torch.tensor(is_held[place], device=times.device)
         return cls(group, times, poses.masked_fill(hidden[:, None], torch.nan), tasks, gap, horizon)
+
+
+def step_and_usual_gap(times: Tensor) -> tuple[float, float]:
+    """A series' median step, and the length of gap that suits it."""
+    stamps = np.unique(times.cpu().numpy())
+    if (count := len(stamps)) < _FEWEST_TIMES:
+        raise ValueError(
+            f"Comparing needs valid poses at {_FEWEST_TIMES} or more different times. There are {count}."
+        )
+    step = float(np.median(np.diff(stamps)))
+    return step, step * max(min(_GAP_STEPS, count // (_SPACING * 6)), 2, count // (_SPACING * _MOST_HOLES))
 
 
 def _holes(stamps: np.ndarray, step: float, lengths: list[float]) -> dict[float, list[tuple[int, int]]]:

@@ -63,10 +63,15 @@ def as_text(cells: np.ndarray, separator: str) -> np.ndarray:
     joined = "".join(cells)
     if not re.search(special, joined) and not re.search("[=@]", joined) and not _has_formula(cells, joined):
         return cells
-    text = pd.Series(cells, dtype=object).str.replace(_FORMULA, "'", n=1, regex=True)
+    text = pd.Series(cells, dtype=object).map(inert)
     if separator == " ":
         return text.str.strip().str.replace(special, "_", regex=True).to_numpy(object)
     return text.mask(text.str.contains(special), '"' + text.str.replace('"', '""') + '"').to_numpy(object)
+
+
+def inert(cell: str) -> str:
+    """With a leading quote if a spreadsheet would run it."""
+    return _FORMULA.sub("'", cell, count=1)
 
 
 def _has_formula(cells: np.ndarray, joined: str) -> bool:

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..comparison import ties
-from ..comparison.scores import LEVEL, SCORES, task_title
+from ..comparison.scores import LEVEL, SCORES, spread_over, task_title
 from ..comparison.split import TASKS
 
 _COLOURS = {"Lie": "C0", "Euclidean": "C1"}
@@ -62,5 +62,8 @@ def plot_comparison(table: pd.DataFrame) -> np.ndarray:
     handles = [
         Line2D([], [], marker="o", ls="", label=text, color=edge, mfc=face) for text, edge, face in marks
     ]
-    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    handles.append(
+        Line2D([], [], color="0.3", linewidth=1, label=f"standard error over {spread_over(table)}")
+    )
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(scores) + 1, frameon=False)
     return axes

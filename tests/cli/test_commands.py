@@ -231,6 +231,26 @@ def test_compare_prints_saves_and_draws_the_table():
         assert message in run(line, 2).stderr
 
 
+def test_compare_takes_several_files():
+    Path("=b.csv").write_text(Path("b.csv").read_text())
+    line = "compare a.csv =b.csv --prior geodesic"
+    report = json.loads(run(f"{line} --by-series each.csv --plot both.png --json").stdout)
+    each = pd.read_csv("each.csv", index_col="series")["gap_rotation_error"]
+    track = gplie.io.read_trajectory("a.csv")
+    alone = gplie.compare(track.times, track.poses, track.group, priors="geodesic", gap=report["gap"])
+    assert each["a.csv"] == pytest.approx(alone["gap_rotation_error"].item())
+    assert report["priors"][0]["gap_rotation_error"] == pytest.approx(each.mean())
+    assert [row["series"] for row in report["series"]] == report["inputs"] == ["a.csv", "=b.csv"]
+    assert each.index.tolist() == ["a.csv", "'=b.csv"]
+    assert "standard error over 2 series" in run(line).stdout
+    for line, message in (
+        ("compare a.csv in.txt --prior geodesic", "One table takes one group"),
+        ("compare a.csv b.csv --gap 0.6", "Series b.csv: 7.45 s of poses"),
+        ("compare a.csv -o x.csv --by-series x.csv", "x.csv"),
+    ):
+        assert message in run(line, 2).stderr
+
+
 def test_samples_spread_as_the_deviations_say_and_follow_the_seed():
     run("smooth b.csv -o mean.csv --std")
     run("sample b.csv -o path.csv -n 40 --seed 1")

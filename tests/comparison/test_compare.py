@@ -191,7 +191,10 @@ def test_every_usual_row_and_your_own_are_scored():
     extra = {"kernel": travelling(1.5), "options": {"kernel": travelling(), "mean_velocity": True}}
     table = gplie.compare(*recording(CIRCLE, 150), CIRCLE, extra=extra)
     assert len(table) == 14 and not table["note"].any() and (table["seconds"] > 0).all()
-    assert table.drop(index="geodesic").notna().all().all()
+    assert table.drop(index="geodesic", columns=["log_evidence", "log_evidence_se"]).notna().all().all()
+    evidence = table["log_evidence"]
+    assert evidence.index[evidence.isna()].tolist() == ["AR(3)", "geodesic", "cosine and sine"]
+    assert evidence["unwrapped angle"] == pytest.approx(evidence["automatic"], abs=0.05)
     errors = table["forecast_rotation_error"]
     assert errors["Matern 1/2 velocity"] < errors["Brownian motion"]
 
@@ -199,7 +202,7 @@ def test_every_usual_row_and_your_own_are_scored():
 def test_on_a_vector_space_the_two_kinds_agree():
     group = gplie.Euclidean(2)
     table = gplie.compare(*recording(group, 120), group, priors=["automatic", "coordinates"])
-    scores = table.drop(columns=["kind", "seconds", "note"])
+    scores = table.drop(columns=["kind", "log_evidence_se", "seconds", "note"])
     assert np.allclose(scores.iloc[0], scores.iloc[1])
 
 

@@ -5,7 +5,15 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import gplie
-from gplie.plotting import plot_batch, plot_comparison, plot_fit, plot_path, plot_prior_samples, plot_series
+from gplie.plotting import (
+    plot_batch,
+    plot_comparison,
+    plot_evidence,
+    plot_fit,
+    plot_path,
+    plot_prior_samples,
+    plot_series,
+)
 
 from ..paths import lie_gp
 
@@ -115,6 +123,17 @@ def test_outliers_come_from_the_fits_report_in_both_panels():
     assert "outlier" not in [line.get_label() for line in clean["series"][0].lines]
     assert drawn(marked["series"][0], "outlier").get_xdata().tolist() == [1.0, 5.0]
     np.testing.assert_allclose(drawn(marked["path"], "outlier").get_xydata(), poses[[20, 100]])
+
+
+def test_the_evidence_curve_passes_through_the_models_own_and_says_what_was_held():
+    model = lie_gp(gplie.Circle(), TIMES, np.sin(TIMES))
+    ax = plot_evidence(model, refit=False, label="$5 gyro $^")
+    lengthscales, evidence = drawn(ax, "$5 gyro $^ (other hyperparameters held)").get_data()
+    assert (lengthscales[0], lengthscales[8], lengthscales[-1]) == pytest.approx((0.1, 1.0, 10.0))
+    assert evidence[8] == pytest.approx(model.log_evidence()[0].item())
+    refitted = drawn(plot_evidence(model, [1.0], ax=ax), "other hyperparameters refitted")
+    assert refitted.get_ydata()[0] > evidence[8] + 1
+    ax.figure.canvas.draw()
 
 
 def test_the_comparison_chart_shows_the_table():
