@@ -73,5 +73,5 @@ def is_logarithmic(parameter: Hyperparameter) -> bool:
 @torch.no_grad()
 def coordinate(parameter: Hyperparameter) -> Tensor:
     if is_logarithmic(parameter):
-        return (parameter.value - parameter.constraint.lower_bound).log()
-    return parameter.raw.clone()
+        return (parameter.value - parameter.constraint.lower_bound).double().log()
+    return parameter.raw.to(torch.float64, copy=True)

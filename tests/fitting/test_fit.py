@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import gplie
 from gplie.kernels import BrownianKernel, IntegratedKernel, ScaleKernel
 
-from ..paths import GROUPS, matern, nees, observe, simulate, travelling
+from ..paths import GROUPS, lie_gp, matern, nees, observe, simulate, travelling
 
 SO3, SE3 = gplie.SO3(), gplie.SE3()
 
@@ -69,6 +69,17 @@ def test_data_without_noise(speed):
         .max()
         < 1e-3
     )
+
+
+def test_train_takes_a_model_in_single_precision():
+    times = torch.arange(200) / 20
+    poses = observe(SO3, simulate(SO3, travelling(1.5), times)[0], 0.02)
+    double, single = (
+        gplie.fitting.train(lie_gp(SO3, times, poses.to(dtype), travelling(1.5)).to(dtype)).likelihood.noise
+        for dtype in (torch.float64, torch.float32)
+    )
+    assert single.dtype == torch.float32
+    assert torch.allclose(single.double(), double, rtol=0.02, atol=0)
 
 
 def test_too_few_poses():
