@@ -1,6 +1,6 @@
 """Scores `gplie.fit` with no options against tuned peers, on real recordings and on simulations.
 
-GPLIE_DATA=folder python benchmarks/accuracy.py [protocol] [forecasts] [outliers] [coverage] [simulations]
+GPLIE_DATA=folder python benchmarks/accuracy.py [protocol] [forecasts] [outliers] [coverage] [trackers] [simulations]
 """
 
 import argparse
@@ -14,8 +14,10 @@ import pandas as pd
 import torch
 from peers import gtsam_smooth
 from scipy.interpolate import make_smoothing_spline
+from scipy.ndimage import gaussian_filter1d
 from scipy.optimize import minimize
-from scipy.spatial.transform import Rotation
+from scipy.spatial.transform import Rotation, Slerp
+from scipy.stats import chi2
 
 import gplie
 from gplie.kernels import BrownianKernel, IntegratedKernel, MaternKernel, ScaleKernel
@@ -37,8 +39,22 @@ RECORDINGS = {
 }
 
 
+#: Each tracker's output, and the ground truth.
+TRACKERS = {
+    "RGBD-SLAM, TUM fr1_xyz": (
+        "tum_rgbd/freiburg1_xyz-rgbdslam.txt",
+        "tum_rgbd/freiburg1_xyz-groundtruth.txt",
+    ),
+    "EuRoC V102": ("euroc/V102.txt", "euroc/V102_groundtruth.csv"),
+    "ORB-SLAM, KITTI 00": ("kitti/KITTI_00_ORB.txt", "kitti/KITTI_00_gt.txt"),
+}
+
+
 def read(file):
-    return gplie.io.read_trajectory(Path(os.environ["GPLIE_DATA"]) / file)
+    folder = Path(os.environ["GPLIE_DATA"])
+    # KITTI keeps a sequence's times in a file of their own.
+    times = folder / "kitti/KITTI_00_gt_times.txt" if file.startswith("kitti") else None
+    return gplie.io.read_trajectory(folder / file, times=times)
 
 
 class Trial(NamedTuple):
@@ -251,6 +267,44 @@ def coverage(options):
     return pd.DataFrame(table).T
 
 
+def frame_to_frame(poses, truth):
+    """The root-mean-square error of the moves between neighbours, in position and in rotation."""
+    error = SE3.between(SE3.between(truth[:-1], truth[1:]), SE3.between(poses[:-1], poses[1:]))
+    return np.array([part.square().sum(1).mean().sqrt() for part in (error[:, :3], SO3.log(error[:, 3:]))])
+
+
+def aligned(truth, poses):
+    """The truth after the rigid motion that brings its positions closest to those of the poses."""
+    own, other = (part[:, :3].numpy() for part in (truth, poses))
+    centres = own.mean(0), other.mean(0)
+    turn = Rotation.align_vectors(other - centres[1], own - centres[0])[0]
+    return SE3.compose(torch.tensor([*(centres[1] - turn.apply(centres[0])), *turn.as_quat()]), truth)
+
+
+def trackers(options):
+    """Frame-to-frame error on 800 poses of SLAM output, over that of a Gaussian filter tuned on the truth."""
+    table = {}
+    for name, files in TRACKERS.items():
+        track, ground = map(read, files)
+        rows = ((track.times >= ground.times[0]) & (track.times <= ground.times[-1])).nonzero()[:800, 0]
+        times, poses = track.times[rows], SE3.align_signs(track.poses[rows])
+        positions = np.stack([np.interp(times, ground.times, column) for column in ground.poses.T[:3]], 1)
+        rotations = Slerp(ground.times, Rotation.from_quat(ground.poses[:, 3:]))(times).as_quat()
+        truth = torch.tensor(np.hstack([positions, rotations]))
+        filtered = (
+            gaussian_filter1d(poses, width, axis=0, mode="nearest") for width in np.arange(0.25, 4, 0.25)
+        )
+        best = np.min([frame_to_frame(SE3.normalize(torch.tensor(own)), truth) for own in filtered], 0)
+        posterior = gplie.fit(times, poses, SE3, progress=False).predict(times)
+        error = SE3.difference(posterior.mean, aligned(truth, poses))
+        distances = (torch.linalg.solve(posterior.covariance, error) * error).sum(-1)
+        table[name] = [
+            *frame_to_frame(posterior.mean, truth) / best,
+            (distances.numpy() < chi2.ppf(0.95, 6)).mean(),
+        ]
+    return pd.DataFrame(table, ["position", "rotation", "aligned truth in the 95% regions"]).T
+
+
 def simulated(seed):
     """One random motion: a sum of sines in the velocity, at times with a steady spin, jitter or a gap."""
     random = np.random.default_rng(seed)
@@ -294,7 +348,7 @@ def simulations(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (protocol, forecasts, outliers, coverage, simulations)}
+    parts = {part.__name__: part for part in (protocol, forecasts, outliers, coverage, trackers, simulations)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--seeds", type=int, default=1, help="repeats of the protocol")

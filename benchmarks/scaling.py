@@ -1,14 +1,12 @@
-"""How loss and gradients scale with length, batch and threads on SO(3), and what a streaming update costs.
+"""How loss and gradients scale with length, batch and threads on SO(3), and how smoothing scales on SE(3).
 
 python benchmarks/scaling.py
 """
 
 import multiprocessing
 import resource
-import time
 from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 import torch
 from peers import best_time, swaying_poses
 
@@ -39,57 +37,27 @@ def training_step(length, clips=(), device="cpu"):
     return step
 
 
-def measure(length, clips, threads):
+def smoothing(length, clips):
+    times, poses = swaying_poses(gplie.SE3(), length, clips)
+    return lambda: build(gplie.SE3(), times, poses).predict(times).covariance.shape
+
+
+def measure(task, length, clips, threads):
     torch.set_num_threads(threads)
-    seconds = best_time(training_step(length, clips), 3 if length > 100_000 else 6)
+    seconds = best_time(task(length, clips), 2 if length > 100_000 else 6)
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def streaming(past):
-    times, poses = swaying_poses(gplie.SE3(), past + 1345)
-    model = build(gplie.SE3(), times[:past], poses[:past])
-    for k in range(past, past + 65):
-        model.update(times[k], poses[k])
-    model.predict(times[past + 64])
-    for rows, reads in ((range(past + 65, past + 705), False), (range(past + 705, len(times)), True)):
-        seconds = []
-        for k in rows:
-            start = time.perf_counter()
-            model.update(times[k], poses[k])
-            if reads:
-                newest = model.predict(times[k]).mean
-            seconds.append(1e3 * (time.perf_counter() - start))
-        task = "update and read the newest pose" if reads else "update"
-        print(
-            f"{task}, after {past:,}: mean {np.mean(seconds):.2f} ms, "
-            f"99th percentile {np.percentile(seconds, 99):.2f} ms"
-        )
-    full = build(gplie.SE3(), times, poses).predict(times[-1])
-    off = (gplie.SE3().difference(full.mean, newest) / full.stddev).abs().max()
-    print(f"  the newest pose is {off:.1g} standard deviations from the full smoother's")
-
-
 def main():
-    print("| clips × poses | threads | loss and gradients (s) | peak memory (GiB) |\n|---|---|---|---|")
-    cases = [
-        (100_000, (), 2),
-        (1_000_000, (), 2),
-        (100_000, (), 1),
-        (100, (1000,), 1),
-        (100, (1000,), 2),
-        (1000, (1000,), 1),
-        (1000, (1000,), 2),
-    ]
-    for length, clips, threads in cases:
+    print("| task | clips × poses | threads | seconds | peak memory (GiB) |\n|---|---|---|---|---|")
+    cases = [(task, length, (), 2) for task in (smoothing, training_step) for length in (100_000, 1_000_000)]
+    cases += [(training_step, length, (1000,), threads) for length in (100, 1000) for threads in (1, 2)]
+    for task, length, clips, threads in cases:
         # A process for each, so that each has its own peak.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, peak = pool.submit(measure, length, clips, threads).result()
-        print(
-            f"| {clips[0] if clips else 1:,} × {length:,} | {threads} | {seconds:.3f} | {peak:.2f} |",
-            flush=True,
-        )
-    for past in (100, 100_000):
-        streaming(past)
+            seconds, peak = pool.submit(measure, task, length, clips, threads).result()
+        size = f"{clips[0] if clips else 1:,} × {length:,}"
+        print(f"| {task.__name__} | {size} | {threads} | {seconds:.3f} | {peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .models import pad  # noqa: F401
     from .saving import load, save  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the command line can print its help without importing torch.
 _MODULES = (

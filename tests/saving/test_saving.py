@@ -215,6 +215,12 @@ def test_a_fitted_and_updated_batch(round_trip):
     assert str(loaded.summary()) == str(model.summary())
 
 
+def test_a_changing_level_of_noise_is_saved(round_trip):
+    model = small()
+    model.noise_intensity = Intensity(torch.tensor([0.0, 1.0, 2.0]), torch.randn(3, 3))
+    assert round_trip(model).noise_intensity is not None
+
+
 def test_companions_share_a_file(path):
     turns, moves = small(), small(gplie.Euclidean(3))
     gplie.save(turns, path, companions={"moves": moves})
@@ -272,7 +278,7 @@ def rewritten(path, change):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
         ('"MaternKernel"', '"NewKernel"', "'NewKernel', which this version"),
         ('"<f8"', '"|O"', "damaged"),
         ('{"size": [6]}', '{"size": [600000, 600000]}', "damaged"),
