@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..fitting.copies import without_copies
 from ..fitting.draft import Draft
+from ..fitting.inspection import inspect_rows
 from ..fitting.outliers import Outliers
 from ..fitting.report import outlier_rows
 from ..groups import SO3, Euclidean, Group
@@ -47,7 +47,7 @@ def reuse(
     saved = _load_for(path, joints, group).to(poses.device)
     likelihood = saved.likelihood if covariance is None else KnownCovarianceLikelihood(group, covariance)
     sensor = read_sensor(times, poses, likelihood, _SECONDS, must_have_rows=True)
-    sensor = replace(sensor, readings=without_copies(sensor))
+    sensor, _, seen, _ = inspect_rows(sensor)
     if covariance is None and saved.clock == _SECONDS and same_rows(sensor, saved.sensors[0]):
         return saved
     if covariance is None and likelihood.extent(sensor.times.shape).rows > 1:
@@ -68,7 +68,7 @@ def reuse(
     outliers = Outliers(narrow)
     kept = outliers.settle(outliers.left_out_of(narrow)).sensors[0]
     model = LieGP.of(_SECONDS, (replace(kept, likelihood=likelihood),), prior, torch.float64)
-    model.fit_report = {"outliers": outlier_rows(outliers.by_row)}
+    model.fit_report = seen | {"outliers": outlier_rows(outliers.by_row)}
     return model.eval()
 
 

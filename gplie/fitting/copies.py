@@ -8,7 +8,7 @@ from torch import Tensor
 from ..inference import Sensor
 from ..inference.indexing import before, take
 
-_FEWEST_TIMES = 3
+FEWEST_TIMES = 3
 
 
 def without_copies(sensor: Sensor) -> Tensor:
@@ -19,11 +19,11 @@ def without_copies(sensor: Sensor) -> Tensor:
     is_repeat = stamps == before(stamps)
     is_repeat[:, 0] = False
     distinct = (stamps.isfinite() & ~is_repeat).sum(1)
-    if (distinct < _FEWEST_TIMES).any():
+    if (distinct < FEWEST_TIMES).any():
         worst = int(distinct.argmin())
         which = f"Series {worst} has" if len(times) > 1 else "There are"
         raise ValueError(
-            f"Fitting needs valid poses at {_FEWEST_TIMES} or more different times. {which} {int(distinct[worst])}."
+            f"Fitting needs valid poses at {FEWEST_TIMES} or more different times. {which} {int(distinct[worst])}."
         )
     if not (is_repeat & stamps.isfinite()).any():
         return sensor.readings
