@@ -48,13 +48,32 @@ class Batch:
     def share(self, values: Any, place: int) -> Any:
         return values[place] if len(self.members) > 1 else values
 
+    def found(self, name: str, place: int) -> list[Any]:
+        """An entry of the fit's report, for each of a member's joints or bodies, or for its one series."""
+        count = self.poses.shape[:-2].numel() // len(self.members)
+        if name not in self.model.fit_report:
+            return [None] * count
+        own = self.share(self.model.fit_report[name], place)
+        return own if self.poses.ndim > 2 and len(self.members) == 1 else [own]
+
+    def fitted_times(self, place: int) -> np.ndarray:
+        """The times (series, N) at which the fit takes a member's rows to have been read."""
+        return np.atleast_2d(self.share(self.model.train_inputs[0], place).numpy(force=True))
+
+    def moves(self) -> Tensor:
+        """From each pose to the fitted path (..., N, dim), with positions along the world's axes."""
+        times = self.model.train_inputs[0]
+        chunks = times.nan_to_num(float(times.nanmedian())).split(self._rows_at_once, -1)
+        path = torch.cat([self.model.predict(chunk).mean for chunk in chunks], -2)
+        return self.group.decoupled.difference(self.poses, path).cpu()
+
     def predict(
         self, times: Sequence[np.ndarray], fields: Sequence[str]
     ) -> Iterator[tuple[int, dict[str, Tensor]]]:
         """Each member's posterior at its own times. Covariances come as standard deviations."""
         queries = self._queries(times)
         pieces = defaultdict(list)
-        chunks = queries.split(max(1, _POSES_AT_ONCE // self.poses.shape[:-2].numel()), -1)
+        chunks = queries.split(self._rows_at_once, -1)
         for chunk in tqdm(chunks, "predicting", delay=2, leave=False, disable=None):
             posterior = self.model.predict(chunk)
             for field in fields:
@@ -74,6 +93,10 @@ class Batch:
         for place, k in enumerate(self.members):
             own = paths[:, place] if len(self.members) > 1 else paths
             yield k, self.group.align_signs(own[..., : len(times[k]), :])
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(1, _POSES_AT_ONCE // self.poses.shape[:-2].numel())
 
     def _queries(self, times: Sequence[np.ndarray]) -> Tensor:
         longest = max(len(times[k]) for k in self.members)

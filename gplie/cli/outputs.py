@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..fitting.even_clock import PACKET
 from ..io import Stamps, Trajectory, read_stamps
 from ..io.staging import check_target
 from ..io.stamps import MOST_POSES
 from ..io.write import choose_format, lay_out
+from .batches import Batch
 from .inputs import Inputs, parts_of, path_of
 from .options import Writing
 
@@ -55,6 +57,19 @@ def plan(inputs: Inputs, writing: Writing, count: int = 1, has_extras: bool = Fa
         check_target(path, protected)
         if uses > 1:
             raise ValueError(f"Several inputs would be written to {path}. Rename them, or run them apart.")
+    return targets
+
+
+def unpack(targets: Sequence[Target], batches: Sequence[Batch], writing: Writing) -> list[Target]:
+    """Rows that came in packets are written at their even times. At their own, a packet would be one pose."""
+    targets = list(targets)
+    for batch in batches if writing.rate is None and writing.at is None else ():
+        for place, k in enumerate(batch.members):
+            own = targets[k].stamps
+            for found, times in zip(batch.found("restamped", place), batch.fitted_times(place), strict=True):
+                if found and found["packet"] >= PACKET:
+                    targets[k] = replace(targets[k], stamps=own.corrected(times[: len(own.seconds)]))
+                    break
     return targets
 
 

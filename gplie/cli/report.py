@@ -13,7 +13,8 @@ from ..io.schema import STANDARD
 from ..io.tabular import TableSource
 from ..io.write import keeps_other_columns
 from .batches import Batch
-from .inputs import path_of
+from .changes import Changes, change_lines, changes, sum_up
+from .inputs import parts_of, path_of
 from .outputs import Target
 from .shell import Report
 
@@ -29,16 +30,19 @@ def describe(
     """With no targets the models are the result, and the text has them in full."""
     files = [_input(track) for track in tracks]
     models = [_model(batch, tracks) for batch in batches]
+    changed: list[list[Changes]] = [[] for _ in tracks]
     for batch in batches:
         noise = batch.model.likelihood.typical_covariance().detach().diagonal(0, -2, -1).sqrt()
         noise = noise.expand(*batch.poses.shape[:-2], batch.group.dim)
+        moves = batch.moves()
         for place, k in enumerate(batch.members):
+            part = next(part for part in parts_of(tracks[k]) if part.group == batch.group)
+            changed[k] += changes(batch, place, part.names, batch.share(moves, place))
             # A file's joints or bodies are summed up by their root mean square.
             own = batch.share(noise, place).reshape(-1, batch.group.dim).square().mean(0).sqrt()
             files[k]["noise_std"] |= zip(tangent_names(batch.group), own.tolist(), strict=True)
-            if batch.poses.ndim == 2 or len(batch.members) > 1:
-                rows = batch.model.fit_report.get("outliers")
-                files[k]["outliers"] = rows and batch.share(rows, place)
+    for file, series in zip(files, changed, strict=True):
+        file |= sum_up(series)
     for file, track, target, paths in zip(files, tracks, targets, written, strict=False):
         file |= {"outputs": list(map(str, paths)), "output_poses": len(target.stamps.seconds)}
         same = keeps_other_columns(track, target.form, target.stamps)
@@ -75,7 +79,6 @@ def _input(track: Trajectory) -> dict[str, Any]:
         "pose_columns": used,
         "other_columns": other,
         "noise_std": {},
-        "outliers": None,
     }
 
 
@@ -101,7 +104,7 @@ def _lines(file: dict[str, Any]) -> list[str]:
             f"{axis} {value:.2g}" + " rad" * (axis not in POSITION)
             for axis, value in file["noise_std"].items()
         ],
-        "outliers": [f"pose {row + 1}" for row in file["outliers"] or ()],
+        **change_lines(file),
         "copied": file.get("copied_columns"),
         "left out": file.get("columns_left_out"),
         "wrote": [*file.get("outputs", ()), *filter(None, [file.get("plot")])],

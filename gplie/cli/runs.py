@@ -13,7 +13,7 @@ from ..io.objects import estimate_columns
 from .batches import fit_batches
 from .inputs import Inputs
 from .options import Writing
-from .outputs import Target, at_stamps, check_new, plan
+from .outputs import Target, at_stamps, check_new, plan, unpack
 from .pictures import draw_fits, picture_paths
 from .report import describe
 from .reuse import save_fit
@@ -28,6 +28,7 @@ def smooth(
     pictures = picture_paths(plot, inputs, [path for target in targets for path in target.paths])
     wanted = {"mean": True, "covariance": std, "velocity": velocity, "velocity_covariance": std and velocity}
     batches = fit_batches(tracks, device, inputs.model)
+    targets = unpack(targets, batches, writing)
     results: list[list[dict[str, torch.Tensor]]] = [[] for _ in tracks]
     for batch in batches:
         for k, result in batch.predict(_seconds(targets), [field for field in wanted if wanted[field]]):
@@ -60,6 +61,7 @@ def sample(inputs: Inputs, writing: Writing, count: int, seed: int, device: str)
     tracks = inputs.tracks
     targets = plan(inputs, writing, count)
     batches = fit_batches(tracks, device, inputs.model)
+    targets = unpack(targets, batches, writing)
     torch.manual_seed(seed)
     results: list[list[torch.Tensor]] = [[] for _ in tracks]
     for batch in batches:

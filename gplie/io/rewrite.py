@@ -26,7 +26,7 @@ def can_rewrite(track: Trajectory, source: TableSource) -> bool:
     count = len(source.layouts) if source.owners is None else source.owners.max() + 1
     if (track.group, track.poses.shape[:-2].numel()) != (source.layouts[0].encoding.group, count):
         return False
-    if source.has_times(stamps.seconds):
+    if source.has_rows(stamps):
         return True
     if source.owners is not None:
         return False
@@ -39,7 +39,7 @@ def can_rewrite(track: Trajectory, source: TableSource) -> bool:
 
 def rewrite(track: Trajectory, source: TableSource, extra: Mapping[str, np.ndarray]) -> Sheet:
     table, schema, stamps = source.table, source.schema, track.exact_stamps()
-    width, is_same = source.cells.shape[1], source.has_times(stamps.seconds)
+    width, is_same = source.cells.shape[1], source.has_rows(stamps)
     if source.owners is not None:
         extra = {name: own_rows(values, source.owners, -1) for name, values in extra.items()}
     extra = by_body(extra, track.names)
@@ -112,7 +112,7 @@ def _time_columns(source: TableSource, stamps: Stamps, is_same: bool) -> dict[in
     """The columns of time that cannot be copied. Column −1 is one that the file did not have."""
     time, timing, decimal = source.layouts[0].time, source.timing, source.table.decimal
     clock, columns = time.columns.get("t"), {}
-    if is_same and (clock is None or clock in timing.columns):
+    if is_same and not stamps.are_corrected and (clock is None or clock in timing.columns):
         return {}
     if source.schema.is_vendors and "frame" in time.columns and not is_same:
         _, frames = _as_frames(stamps, source) or (0, np.arange(len(stamps.seconds)))

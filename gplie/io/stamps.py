@@ -29,12 +29,14 @@ class Stamps:
         digits: The exact numbers as text, in `unit`.
         unit: One of `TIME_UNITS`.
         style: How they are written: as a number in `unit`, or as "date", "utc", "clock" or "hhmm".
+        are_corrected: Whether they are better times for a file's own rows, whose other columns then still hold.
     """
 
     seconds: np.ndarray
     digits: np.ndarray
     unit: str = "s"
     style: str = "number"
+    are_corrected: bool = False
 
     @classmethod
     def from_seconds(cls, seconds: np.ndarray) -> Stamps:
@@ -58,6 +60,12 @@ class Stamps:
                 f"{MOST_POSES:,}. Ask for a lower rate."
             )
         return Stamps.from_nanoseconds(first + np.rint(np.arange(count) * 1e9 / rate).astype(np.int64))
+
+    def corrected(self, seconds: np.ndarray) -> Stamps:
+        """The same rows at these times, to the microsecond."""
+        counts = _decimals(self.text("ns")).astype(np.int64) // 1000
+        counts += np.rint((seconds - self.seconds) * 1e6).astype(np.int64)
+        return replace(Stamps.from_nanoseconds(1000 * counts, self.style), are_corrected=True)
 
     def take(self, rows: Any) -> Stamps:
         return replace(self, seconds=self.seconds[rows], digits=self.digits[rows])

@@ -32,6 +32,9 @@ class Source:
     files: tuple[Path, ...]
     stamps: Stamps
 
+    def has_rows(self, stamps: Stamps) -> bool:
+        return stamps.are_corrected or self.has_times(stamps.seconds)
+
     def has_times(self, seconds: np.ndarray) -> bool:
         return np.array_equal(self.stamps.seconds, seconds)
 

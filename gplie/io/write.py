@@ -113,7 +113,7 @@ def choose_format(path: Path, track: Trajectory, form: str | None = None) -> str
 def keeps_other_columns(track: Trajectory, form: str, stamps: Stamps) -> bool:
     """Columns that are not the pose belong to their rows, and need a format with room for them."""
     source = track.source
-    return source is not None and form in ("csv", source.format) and source.has_times(stamps.seconds)
+    return source is not None and form in ("csv", source.format) and source.has_rows(stamps)
 
 
 def _standard_format(path: Path, track: Trajectory) -> str:
