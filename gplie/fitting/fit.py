@@ -84,7 +84,8 @@ def fit(
         sensor = read_sensor(times, poses, probe, clock, initial_path=options.get("initial_path")).map(
             Tensor.detach
         )
-        sensor, least_noise, seen = inspect_rows(sensor)
+        sensor, least_noise, seen, dtype = inspect_rows(sensor, poses.dtype)
+        sensor = replace(sensor, least_noise=least_noise)
         batch = torch.Size() if share else sensor.times.shape[:-1]
         axes, given = torch.Size([*batch, group.dim]), deepcopy(likelihood)
         if given is not None:
@@ -121,7 +122,7 @@ def fit(
                 found["outliers"], own = outlier_rows(outliers.by_row), outliers.taken_back(own)
             # Copies, since the cast would round the values that a second attempt starts from.
             sensors = (replace(own.sensors[0], likelihood=deepcopy(own.likelihood)),)
-            model = LieGP.of(clock, sensors, deepcopy(own.prior), poses.dtype).eval()
+            model = LieGP.of(clock, sensors, deepcopy(own.prior), dtype).eval()
             model.fit_report = seen | found | ({"groups": groups} if groups else {})
             # The model keeps this solution for its first query, which therefore cannot fail.
             model.predict(clock.stamps(sensor.times.new_zeros(0)))

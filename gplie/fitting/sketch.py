@@ -194,6 +194,8 @@ class Sketch:
         for place, each in enumerate(coordinates.parameters):
             is_moving.append(unrolled.is_moving.reshape(self.axes).sum_to_size(axes_shape(each)) > 0)
             least = unrolled.least_noise if each is self._noise else None
+            if least is not None and (rounding := self.draft.sensors[0].least_noise) is not None:
+                least = least.maximum(rounding.expand(self.axes).reshape_as(least))
             if each is self._noise and is_logarithmic(each):
                 centres[place] = centres[place] + _NOISE_LEAN
             if is_duration(each):

@@ -28,6 +28,8 @@ class Sensor:
     batch: torch.Size = torch.Size()
     #: The likelihood's present values, if it is a law of poses that inference can compile.
     noise: PoseNoise | None = None
+    #: For a fit: the variance (..., dim) that the readings' rounding adds, and so the least noise to learn.
+    least_noise: Tensor | None = None
 
     @property
     def is_present(self) -> Tensor:

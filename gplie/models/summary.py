@@ -41,6 +41,8 @@ class Summary:
     groups: dict[str, float]
     #: The rows that `fit` found to be outliers, in lists nested like the batch.
     outliers: list[Any]
+    #: The rows that repeat an old reading under a new stamp, nested in the same way.
+    held: list[Any]
     #: Of leave-one-out predictions: "nees" per axis (ideally 1), and the "coverage" of 95% regions.
     calibration: dict[str, float]
     notes: list[str]
@@ -55,10 +57,13 @@ class Summary:
                 lines += [
                     f"  {score:10.1f}  {name}" for name, score in sorted(scores.items(), key=lambda p: -p[1])
                 ]
-        if places := list(_places(self.outliers)):
-            listed = ", ".join(":".join(map(str, place)) for place in places[:_MOST_LISTED])
-            what = "rows" if len(places[0]) == 1 else "series:row"
-            lines.append(f"Outliers: {len(places)}, at {what} {listed}{', …' * (len(places) > _MOST_LISTED)}")
+        for title, rows in (("Outliers", self.outliers), ("Held readings", self.held)):
+            if places := list(_places(rows)):
+                listed = ", ".join(":".join(map(str, place)) for place in places[:_MOST_LISTED])
+                what = "rows" if len(places[0]) == 1 else "series:row"
+                lines.append(
+                    f"{title}: {len(places)}, at {what} {listed}{', …' * (len(places) > _MOST_LISTED)}"
+                )
         for index, own in enumerate(self.sensors):
             if own:
                 which = f" of sensor {index + 1}" * (len(self.sensors) > 1)
@@ -105,6 +110,7 @@ def summarise(model: Any, prior: Prior, sensors: Sequence[Sensor], report: dict[
         report.get("kernels", {}),
         report.get("groups", {}),
         report.get("outliers", []),
+        report.get("held", []),
         calibrations[0],
         [*_notes(model, table), *report.get("notes", [])],
         calibrations,
