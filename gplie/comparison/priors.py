@@ -81,9 +81,10 @@ class Priors:
             split = self.split
             model = make(split.times.clone(), split.poses.clone(), split.group)
             is_plain = isinstance(model, LieGP) and not model.batch_shape and not model.other_likelihoods
-            if not (
-                is_plain and model.group == split.group and torch.equal(model.train_inputs[0], split.times)
-            ):
+            has_rows = is_plain and (
+                model.fit_report.get("restamped") or torch.equal(model.train_inputs[0], split.times)
+            )
+            if not (has_rows and model.group == split.group):
                 raise ValueError(
                     f"{name!r} must give one LieGP on {split.group}, of the rows that it was given."
                 )

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..fitting.inspection import inspect_rows
 from ..groups import Group
 from ..likelihoods import WrappedGaussianLikelihood
 from ..models.clock import Clock
@@ -56,11 +59,13 @@ def _are_clips(times: Any) -> bool:
 
 def _members(times: Any, poses: Any, group: Group, time_unit: str | None) -> list[tuple[Tensor, Tensor]]:
     sensor = read_sensor(times, poses, WrappedGaussianLikelihood(group), Clock.starting_at(times, time_unit))
-    members = []
+    # A held row is no truth to score against, and the stamps of a packet are no times to predict at.
+    found, members = inspect_rows(sensor), []
     for index in np.ndindex(*sensor.times.shape[:-1]):
         values = sensor.readings[index].detach()
         is_valid = ~values.isnan().any(-1)
-        seconds, order = sensor.times[index].detach()[is_valid].sort(stable=True)
+        is_valid[reduce(getitem, index, found.report["held"])] = False
+        seconds, order = found.sensor.times[index].detach()[is_valid].sort(stable=True)
         members.append((seconds, values[is_valid][order]))
     return members
 
