@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from scipy.integrate import solve_ivp
 from scipy.spatial.transform import Rotation, Slerp
-from scipy.stats import chi2
 
 import gplie
 
@@ -55,7 +54,6 @@ def run(plot: Path, seed: int, device: str) -> Report:
     model = gplie.fit(torch.tensor(times, device=where), torch.tensor(poses, device=where), gplie.SO3())
     posterior = model.predict(times)
     error = (Rotation.from_quat(as_array(posterior.mean)).inv() * truth).as_rotvec()
-    distance = np.einsum("ni,nij,nj->n", error, np.linalg.inv(as_array(posterior.covariance)), error)
 
     slerp = Slerp(times[~in_gap], noisy[~in_gap])
     joined = slerp(times)
@@ -67,7 +65,7 @@ def run(plot: Path, seed: int, device: str) -> Report:
         "velocity": ("angular velocity (°/s)", plain_spin - spin[1:-1], as_array(posterior.velocity) - spin),
     }
     rms = {key: {"slerp": _rms(plain), "gplie": _rms(ours)} for key, (_, plain, ours) in errors.items()}
-    coverage = float((distance < chi2.ppf(0.95, 3)).mean())
+    coverage = float(posterior.contains(truth.as_quat()).double().mean())
 
     title = f"A tumbling body: {(~in_gap).sum()} rotations with {np.degrees(_NOISE):g}° of noise on each axis"
     figure = _draw(model, times, poses, truth, slerp, {"SLERP": plain_error, "gplie": error})

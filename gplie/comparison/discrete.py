@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..distributions import LieAutoregressive
 from ..distributions.autoregression import innovations
-from .predictions import Gaussian, Prediction, geodesic
+from .predictions import Law, Prediction, geodesic
 from .split import Split
 
 # Steps may be this far from a whole number of typical ones, and this share of them farther.
@@ -54,7 +54,7 @@ def _predict(order: int, split: Split) -> dict[str, Prediction]:
     inside = [targets["interpolation"], targets["gap"]]
     found = _complete(law, filled, is_free, index > order, torch.cat(inside))
     parts = zip(*(field.split(list(map(len, inside))) for field in found), strict=True)
-    laws = {name: Gaussian(*part) for name, part in zip(targets, parts, strict=False)}
+    laws = {name: Law(*part) for name, part in zip(targets, parts, strict=False)}
 
     # The forecasts stand end to end in one path, and no innovation reaches across a join.
     origins, past = slots[split.tasks["forecast"].origins.cpu()], 2 * (order + 1)
@@ -69,7 +69,7 @@ def _predict(order: int, split: Split) -> dict[str, Prediction]:
     is_free = torch.nn.functional.pad(is_free[rows], (0, path.shape[1] - past), value=True)
     is_scored = (torch.arange(path.shape[1]) > order).repeat(len(path))
     ends = torch.arange(len(path)) * path.shape[1] + past - 1 + ahead
-    laws["forecast"] = Gaussian(*_complete(law, path.flatten(0, 1), is_free.flatten(), is_scored, ends))
+    laws["forecast"] = Law(*_complete(law, path.flatten(0, 1), is_free.flatten(), is_scored, ends))
     return {name: own.on(group) for name, own in laws.items()}
 
 

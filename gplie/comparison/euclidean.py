@@ -64,7 +64,9 @@ def euclidean(
         return log_evidence(model, split) - volume
 
     laws = predict(model, split)
-    return {task: law.prediction(element(law.mean), judge) for task, law in laws.items()}, evidence
+    return {
+        task: law.prediction(element(law.mean), judge, split.group.dim) for task, law in laws.items()
+    }, evidence
 
 
 def _smoothest(name: str, factor: Group, path: Tensor) -> tuple[Chart, Tensor]:

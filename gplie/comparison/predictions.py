@@ -13,9 +13,11 @@ from ..distributions import WrappedNormal
 from ..fitting.bursts import level_ahead
 from ..groups import Group
 from ..likelihoods import ContaminatedLikelihood
-from ..models import Intensity, LieGP
+from ..models import Dispersion, Intensity, LieGP
+from ..models.dispersion import region_limit, squared_distance
 from .split import Split
 
+LEVEL = 0.95
 # Each forecast is given all of its past, or as much as keeps the whole batch to this many poses.
 _POSES_IN_ALL_PASTS = 20_000
 
@@ -24,52 +26,59 @@ Judge = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Prediction(NamedTuple):
-    """Poses (M, width), and a function that gives the log-density and the squared distance of the true ones."""
+    """Poses (M, width), and a function that gives the true ones' log-density, and whether they are in their regions."""
 
     mean: Tensor
     judge: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
 
 
-class Gaussian(NamedTuple):
+class Law(NamedTuple):
     """A new observation's law in its model's own group. `wild` is the rate and extra variances of outliers."""
 
     mean: Tensor
     covariance: Tensor
     wild: tuple[Tensor, Tensor] | None = None
+    dispersion: Dispersion | None = None
 
-    def prediction(self, mean: Tensor, judge: Judge) -> Prediction:
+    def prediction(self, mean: Tensor, judge: Judge, dim: int) -> Prediction:
         def mixed(poses: Tensor) -> tuple[Tensor, Tensor]:
             density, distance = judge(poses, self.mean, self.covariance)
+            is_inside = distance < region_limit(self.dispersion, dim, LEVEL)
+            if self.dispersion is not None:
+                density = self.dispersion.log_density(
+                    lambda factor: judge(poses, self.mean, self.covariance * factor[:, None, None])[0],
+                    distance,
+                    dim,
+                )
             if self.wild is None:
-                return density, distance
+                return density, is_inside
             rate, variance = self.wild
             wide = judge(poses, self.mean, self.covariance + variance.diag_embed())[0]
-            return torch.logaddexp(density + (-rate).log1p(), wide + rate.log()), distance
+            return torch.logaddexp(density + (-rate).log1p(), wide + rate.log()), is_inside
 
         return Prediction(mean, mixed)
 
     def on(self, group: Group) -> Prediction:
         def judge(poses: Tensor, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
             density = WrappedNormal(group, mean, covariance, validate_args=False).log_prob(poses)
-            error = group.difference(mean, poses)
-            return density, (error * torch.linalg.solve(covariance, error)).sum(-1)
+            return density, squared_distance(group, mean, covariance, poses)
 
-        return self.prediction(self.mean, judge)
+        return self.prediction(self.mean, judge, group.dim)
 
 
 @torch.no_grad()
-def predict(model: LieGP, split: Split) -> dict[str, Gaussian]:
+def predict(model: LieGP, split: Split) -> dict[str, Law]:
     """Each task's laws, on the CPU, from a model that was fitted to the rows of the split."""
     likelihood, wild = model.likelihood, None
     if isinstance(likelihood, ContaminatedLikelihood):
         wild = likelihood.outlier_rate.double().cpu(), likelihood.outlier_noise.double().cpu()
-    laws = {}
+    laws, dispersion = {}, model.dispersion and deepcopy(model.dispersion).cpu()
     for name, task in split.tasks.items():
         times = split.times[task.rows]
         own, times = (_pasts(model, split), times[:, None]) if name == "forecast" else (model, times)
         posterior = own.predict(times, observation_noise=True)
         mean, covariance = posterior.mean.flatten(0, -2), posterior.covariance.flatten(0, -3)
-        laws[name] = Gaussian(mean.double().cpu(), covariance.double().cpu(), wild)
+        laws[name] = Law(mean.double().cpu(), covariance.double().cpu(), wild, dispersion)
     return laws
 
 

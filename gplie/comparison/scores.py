@@ -11,10 +11,9 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from .predictions import Prediction
+from .predictions import LEVEL, Prediction
 from .split import Split
 
-LEVEL = 0.95
 #: How each score is shown to people: its label, and the factor to that unit.
 SCORES = {
     "rotation_error": ("rotation error (°)", math.degrees(1)),
@@ -37,8 +36,8 @@ def score(split: Split, truth: Tensor, predictions: Mapping[str, Prediction]) ->
         axes = {"rotation_error": is_angle, "position_error": ~is_angle}
         values = {column: squares[:, own].sum(-1) for column, own in axes.items() if own.any()}
         if judge is not None:
-            values["log_density"], distance = judge(poses)
-            values["coverage"] = (distance < stats.chi2.ppf(LEVEL, group.dim)).double()
+            values["log_density"], is_inside = judge(poses)
+            values["coverage"] = is_inside.double()
         for column, own in values.items():
             means = folds.bincount(own) / folds.bincount()
             scores[f"{name}_{column}"] = (means.sqrt() if column in axes else means).tolist()

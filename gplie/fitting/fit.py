@@ -22,6 +22,7 @@ from ..models.assembly import Prior, read_prior_group
 from ..models.clock import Clock
 from ..models.inputs import as_observations, read_sensor
 from .draft import Draft
+from .held_out import learn_dispersion
 from .inspection import inspect_rows
 from .outliers import Outliers
 from .priors import for_batch, pilot_kernel
@@ -118,6 +119,9 @@ def fit(
             own = _under(given, sketch, sensor) if is_deferred else sketch.draft
             own = finish(outliers.left_out_of(own) if outliers else own, sketch, outliers, bar.update)
             found["estimates"] = estimates(sketch, own)
+            if likelihood is None and is_plain:
+                dispersion, found["held_out_coverage"] = learn_dispersion(own)
+                own = own.with_prior(dispersion=dispersion)
             if outliers is not None:
                 found["outliers"], own = outlier_rows(outliers.by_row), outliers.taken_back(own)
             # Copies, since the cast would round the values that a second attempt starts from.

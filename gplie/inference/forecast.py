@@ -81,9 +81,10 @@ class Forecast:
         remaining = ((take(knots, right) - times) / take(self.steps, right))[..., None, None]
         return torch.lerp(take(matrices, right), take(matrices, right - 1), remaining)
 
-    def sample(self, deviations: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, deviations: Tensor, spread: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         """Joint draws (P, Q, count, width) from the full model, given the anchors' deviations (P, n, count).
 
+        Those and the shocks are multiplied by `spread` (P, count).
         Also gives the deviations (P, Q, dim, m, count) of the local states.
         """
         segment, group, dim = self.segment, self.group, self.group.dim
@@ -99,6 +100,7 @@ class Forecast:
         shocks = root @ torch.randn(
             *root.shape[:-1], deviations.shape[-1], dtype=root.dtype, device=root.device
         )
+        shocks, deviations = shocks * spread[:, None, None, None], deviations * spread[:, None]
         start = self.process.state.local(deviations.mT).movedim(1, -1)
         local = _run_axes(transition, torch.cat([start[:, None], shocks[:, 1:]], 1))
         sampled = local[..., 0, :].mT

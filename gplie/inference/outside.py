@@ -114,9 +114,9 @@ class Outside:
         change = torch.diag_embed(torch.stack(changes, -1), dim1=-4, dim2=-2).flatten(-2).flatten(-3, -2)
         return change @ self.points.covariance(kinds)[self.slots] @ change.mT + outer(torch.cat(offsets, -1))
 
-    def sample(self, deviations: Tensor, sensor: int | None) -> tuple[Tensor, Tensor | None]:
+    def sample(self, deviations: Tensor, spread: Tensor, sensor: int | None) -> tuple[Tensor, Tensor | None]:
         """Poses (Q, count, width) and any sensor's own process, given the anchors' deviations (P, n, count)."""
-        poses, local = self.forecast.sample(deviations * self.parity.unsqueeze(-1), self.table)
+        poses, local = self.forecast.sample(deviations * self.parity.unsqueeze(-1), spread, self.table)
         poses = self.group.retract(poses[self.slots], self._share[:, None] * self._miss(poses))
         if sensor is None:
             return poses, None

@@ -82,8 +82,11 @@ class Query:
         merged = outside.covariance(kinds) * outer(replaced) + inside[outside.where] * outer(~replaced)
         return inside.index_put(outside.where, merged)
 
-    def sample(self, count: int, sensor: int | None = None) -> Tensor:
-        """Joint draws (B, M, count, width). With a `sensor`, those of its own process follow as dim more columns."""
+    def sample(self, spread: Tensor, sensor: int | None = None) -> Tensor:
+        """Joint draws (B, M, count, width), each with its random parts multiplied by `spread` (B, count).
+
+        With a `sensor`, those of its own process follow as dim more columns.
+        """
         segment, outside = self.segment, self._outside
         ordered, order = self._clamped.sort(dim=1)
         points, undo = Points(segment, ordered), order.argsort(1)
@@ -92,11 +95,13 @@ class Query:
             first = min(first, int(outside.anchors.min()))
         rows = len(ordered) * (last - first + 1 + ordered.shape[1]) + (outside.size if outside else 0)
         at_once, draws = max(2 * NUMBERS_AT_ONCE // (rows * segment.states.shape[-1]), 1), []
-        for done in range(0, count, at_once):
-            knots = segment.sample_knots(first, last, min(at_once, count - done))
-            poses = take(self._sample_inside(points, knots, first, sensor), undo)
+        for part in spread.split(at_once, 1):
+            knots = segment.sample_knots(first, last, part.shape[1])
+            poses = take(self._sample_inside(points, knots, first, part, sensor), undo)
             if outside is not None:
-                beyond, own = outside.sample(knots[outside.members, outside.anchors - first], sensor)
+                beyond, own = outside.sample(
+                    knots[outside.members, outside.anchors - first], part[outside.members], sensor
+                )
                 replaced = outside.replaced("width")
                 if own is not None:
                     beyond, replaced = (
@@ -108,7 +113,9 @@ class Query:
             draws.append(poses)
         return torch.cat(draws, -2)
 
-    def _sample_inside(self, points: Points, knots: Tensor, first: int, sensor: int | None) -> Tensor:
+    def _sample_inside(
+        self, points: Points, knots: Tensor, first: int, spread: Tensor, sensor: int | None
+    ) -> Tensor:
         """Draws at sorted points. Each piece begins with the last time of the one before."""
         segment, columns, length = points.segment, points.segment.columns_at_once, points.times.shape[1]
         poses, carried = [], None
@@ -120,7 +127,7 @@ class Query:
                 else Points(segment, points.times[:, start - overlap : start + columns])
             )
             deviations, carried = piece.deviations(knots, first, carried, sensor)
-            pose, *own = deviations.mT.split(self.group.dim, -1)
+            pose, *own = (deviations.mT * spread[:, None, :, None]).split(self.group.dim, -1)
             parts = [self.group.retract(piece.pose().unsqueeze(-2), pose)]
             if sensor is not None:
                 parts.append(own[0] + piece.reading(segment.process.readout(sensor)).unsqueeze(-2))

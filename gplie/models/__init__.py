@@ -1,9 +1,10 @@
 """The GPyTorch face of the Lie model."""
 
 from .batching import pad
+from .dispersion import Dispersion
 from .intensity import Intensity
 from .lie_gp import LieGP
 from .markov_gp import MarkovGP
 from .posterior import LiePosterior
 
-__all__ = ["Intensity", "LieGP", "LiePosterior", "MarkovGP", "pad"]
+__all__ = ["Dispersion", "Intensity", "LieGP", "LiePosterior", "MarkovGP", "pad"]

@@ -12,6 +12,7 @@ from ..checks import broadcast
 from ..groups import Group
 from ..inference import Frame, PoseNoise, Problem, Process, Sensor, Timeline
 from ..likelihoods.base import Extent
+from .dispersion import Dispersion
 from .intensity import Intensity
 
 
@@ -24,6 +25,8 @@ class Prior(NamedTuple):
     intensity: Intensity | None = None
     #: That of the first sensor's noise.
     noise_intensity: Intensity | None = None
+    #: It acts on predictions alone.
+    dispersion: Dispersion | None = None
 
 
 def read_prior_group(group: Group, own: Group | None) -> Group:

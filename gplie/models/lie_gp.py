@@ -17,6 +17,7 @@ from ..inference import Problem, Sensor, WarmSolver
 from ..likelihoods import LieLikelihood
 from .assembly import Prior, batch_shape, read_prior_group
 from .clock import Clock
+from .dispersion import Dispersion
 from .inputs import as_observations, read_query, read_row, read_sensor
 from .intensity import Intensity
 from .posterior import Arrangement, LiePosterior
@@ -76,7 +77,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
         model._set_up(clock, like, first.likelihood, prior.kernel, prior.mean_velocity, prior.group)
         model.other_likelihoods.extend(sensor.likelihood for sensor in sensors[1:])
         model.intensity, model.noise_intensity = prior.intensity, prior.noise_intensity
-        model._record = Record(clock, sensors)
+        model.dispersion, model._record = prior.dispersion, Record(clock, sensors)
         _ = model.batch_shape  # Refuses shapes that do not fit together.
         return model.to(like)
 
@@ -100,6 +101,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
         self.other_likelihoods = torch.nn.ModuleList()
         self.intensity: Intensity | None = None
         self.noise_intensity: Intensity | None = None
+        self.dispersion: Dispersion | None = None
         self.register_vector("mean_velocity", mean_velocity, self.group.dim)
         self.register_buffer("_like", like.detach().new_zeros(0), persistent=False)
         #: What `gplie.fit` found on the way, as plain values.
@@ -156,7 +158,12 @@ class LieGP(HasConstants, gpytorch.models.GP):
     @property
     def prior(self) -> Prior:
         return Prior(
-            self.prior_group, self.covar_module, self.mean_velocity, self.intensity, self.noise_intensity
+            self.prior_group,
+            self.covar_module,
+            self.mean_velocity,
+            self.intensity,
+            self.noise_intensity,
+            self.dispersion,
         )
 
     @property
@@ -197,7 +204,10 @@ class LieGP(HasConstants, gpytorch.models.GP):
             solution = self._record.solution(self, torch.minimum(*ends), keeps_graph)
             arrangement = Arrangement(solution.problem.sensors[0].batch, ends[0].shape or torch.Size([1]))
             results = solution.relative(*map(arrangement.flatten, ends))
-            mean, covariance = (arrangement.restore(part).to(self._like.dtype) for part in results)
+            mean, covariance = map(arrangement.restore, results)
+            if self.dispersion is not None:
+                covariance = covariance * self.dispersion.inflation[..., None, None, None]
+            mean, covariance = mean.to(self._like.dtype), covariance.to(self._like.dtype)
             return (mean, covariance) if ends[0].ndim else (mean.squeeze(-2), covariance.squeeze(-3))
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
@@ -229,7 +239,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
     def _posterior(self, times: Any, observation_noise: bool, keeps_graph: bool) -> LiePosterior:
         record = self._record
         if not (observation_noise or keeps_graph) and (newest := record.newest(self, times)):
-            return LiePosterior.of_newest(self._buffers["_like"].dtype, times, *newest)  # type: ignore[union-attr]
+            return LiePosterior.of_newest(self._buffers["_like"].dtype, self.dispersion, times, *newest)  # type: ignore[union-attr]
         if observation_noise and not self.likelihood.reads_poses:
             raise ValueError(
                 f"observation_noise needs a sensor of poses, not {type(self.likelihood).__name__}."
@@ -238,7 +248,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
             noise = self.likelihood.typical_covariance() if observation_noise else None
             seconds = torch.atleast_1d(self._read_query(times))
             solution = record.solution(self, seconds, keeps_graph)
-            return LiePosterior(solution, self._like.dtype, times, seconds, noise)
+            return LiePosterior(solution, self._like.dtype, times, seconds, noise, self.dispersion)
 
     def _put(
         self, index: int, times: Any, values: Any, likelihood: LieLikelihood, initial_path: Any = None

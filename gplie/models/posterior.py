@@ -19,6 +19,7 @@ from ..inference.indexing import apply
 from ..inference.query import Query
 from ..inference.segment import Kinds
 from ..io import to_dataframe, to_scipy
+from .dispersion import Dispersion, region_limit, squared_distance
 from .inputs import as_tensor
 from .objects import from_matrices
 
@@ -68,7 +69,8 @@ def _labels(times: Any) -> Any:
 class LiePosterior:
     """The path at M times. Each result is computed when it is first read.
 
-    The true pose is `mean` Exp(δ), with δ ~ N(0, `covariance`) in the body frame.
+    The true pose is `mean` Exp(δ), where δ in the body frame has mean 0 and `covariance`. It is Gaussian, or
+    Student's t if the model has a `dispersion`.
     """
 
     _noise: Tensor | None = None
@@ -78,8 +80,15 @@ class LiePosterior:
     _newest: tuple[np.ndarray, np.ndarray] | None = None
 
     def __init__(
-        self, solution: Solution, dtype: torch.dtype, asked: Any, seconds: Tensor, noise: Tensor | None = None
+        self,
+        solution: Solution,
+        dtype: torch.dtype,
+        asked: Any,
+        seconds: Tensor,
+        noise: Tensor | None = None,
+        dispersion: Dispersion | None = None,
     ) -> None:
+        self._dispersion = dispersion
         self._frame, self._batch = solution.problem.frame, solution.problem.sensors[0].batch
         self.group, self._dtype, self._asked = self._frame.named, dtype, _labels(asked)
         is_column = seconds.ndim == len(self._batch) + 2 and seconds.shape[-1] == 1
@@ -96,6 +105,7 @@ class LiePosterior:
     def of_newest(
         cls,
         dtype: torch.dtype,
+        dispersion: Dispersion | None,
         asked: Any,
         second: float,
         batch: torch.Size,
@@ -107,7 +117,7 @@ class LiePosterior:
         self = cls.__new__(cls)
         self._frame, self._batch, self.group, self._dtype = frame, batch, frame.named, dtype
         self._asked = asked if isinstance(asked, float) else _labels(asked)
-        self._second, self._newest, self._solve = second, newest, solve
+        self._second, self._newest, self._solve, self._dispersion = second, newest, solve, dispersion
         return self
 
     @cached_property
@@ -122,9 +132,9 @@ class LiePosterior:
     def covariance(self) -> Tensor:
         """(..., M, dim, dim)."""
         if self._newest is not None and self._frame.is_same:
-            return self._present_newest(self._newest[1])
+            return self._inflated(self._present_newest(self._newest[1]))
         with torch.set_grad_enabled(self._keeps_graph):
-            return self._present(self._covariance)
+            return self._inflated(self._present(self._covariance))
 
     @property
     @_as_when_asked
@@ -160,12 +170,16 @@ class LiePosterior:
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         """Paths (*sample_shape, ..., M, width), each drawn jointly over all the times."""
         shape = torch.Size(sample_shape)
-        poses = self._query.sample(shape.numel(), 0 if self._has_wander else None)
+        spread = self._body.new_ones(self._batch.numel(), shape.numel())
+        if self._dispersion is not None:
+            spread = self._dispersion.draw(self._batch, shape.numel())
+        poses = self._query.sample(spread, 0 if self._has_wander else None)
         if self._noise is not None:
             white = torch.randn(*poses.shape[:-1], self.group.dim, dtype=poses.dtype, device=poses.device)
             wander = poses[..., self.group.width :] if self._has_wander else 0.0
             poses = self.group.retract(
-                poses[..., : self.group.width], wander + white @ square_root(self._noise).mT
+                poses[..., : self.group.width],
+                wander + (white * spread[:, None, :, None]) @ square_root(self._noise).mT,
             )
         poses = self._present(poses).movedim(-2, 0)
         return poses.reshape(*shape, *poses.shape[1:])
@@ -176,15 +190,21 @@ class LiePosterior:
     @_as_when_asked
     def marginal_log_prob(self, poses: Any) -> Tensor:
         """The log-density (..., M) of each pose (..., M, width) on its own, against the Haar measure."""
-        poses = from_matrices(as_tensor(poses, "poses", self.group), self.group).to(self._pose)
-        if poses.ndim == 1 and self.group.width == 1:
-            poses = poses.unsqueeze(-1)
-        restore = self._arrangement.restore
-        return (
-            WrappedNormal(self.group, restore(self._pose), restore(self._covariance))
-            .log_prob(poses)
-            .to(self._dtype)
-        )
+        mean, covariance, poses = self._against(poses)
+
+        def gaussian(factor: Tensor) -> Tensor:
+            return WrappedNormal(self.group, mean, covariance * factor[..., None, None]).log_prob(poses)
+
+        if self._dispersion is None:
+            return gaussian(mean.new_ones(())).to(self._dtype)
+        distance = squared_distance(self.group, mean, covariance, poses)
+        return self._dispersion.log_density(gaussian, distance, self.group.dim).to(self._dtype)
+
+    @_as_when_asked
+    def contains(self, poses: Any, level: float = 0.95) -> Tensor:
+        """Whether (..., M) each pose (..., M, width) is in the central region that holds this share of its law."""
+        limit = region_limit(self._dispersion, self.group.dim, level)
+        return squared_distance(self.group, *self._against(poses)) < limit
 
     def to_dataframe(self, std: bool = True, velocity: bool = False) -> pd.DataFrame:
         """The mean, indexed by the times or dates that were asked for. Batch axes are outer levels.
@@ -256,7 +276,20 @@ class LiePosterior:
         covariance = rows @ self._query.covariance(Kinds(order)) @ rows.mT
         rough = self._solution.problem.process.lacks_derivative(order)[:, None].to(rows.dtype)
         is_rough = apply(rows[..., -dim:].square(), rough) > 0
-        return self._present(covariance.masked_fill(torch.diag_embed(is_rough), torch.inf))
+        return self._inflated(self._present(covariance.masked_fill(torch.diag_embed(is_rough), torch.inf)))
+
+    def _against(self, poses: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, the covariance and these poses, in float64."""
+        mean, covariance = map(self._arrangement.restore, (self._pose, self._covariance))
+        poses = from_matrices(as_tensor(poses, "poses", self.group), self.group).to(mean)
+        if poses.ndim == 1 and self.group.width == 1:
+            poses = poses.unsqueeze(-1)
+        return mean, self._inflated(covariance), poses
+
+    def _inflated(self, covariance: Tensor) -> Tensor:
+        if self._dispersion is None:
+            return covariance
+        return covariance * self._dispersion.inflation.to(covariance)[..., None, None, None]
 
     def _present(self, result: Tensor) -> Tensor:
         return self._arrangement.restore(result).to(self._dtype)

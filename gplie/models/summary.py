@@ -268,6 +268,15 @@ def _notes(model: Any, table: pd.DataFrame) -> Iterator[str]:
         if intensity is not None:
             low, high = (math.exp(float(level) / 2) for level in intensity.log_levels.aminmax())
             yield f"The {what} comes in bursts and rests, from {low:.2g} to {high:.2g} times the sizes above."
+    if (coverage := model.fit_report.get("held_out_coverage")) is not None:
+        yield f"In held-out blocks, Gaussian 95% regions hold {coverage:.0%} of the poses."
+    if model.dispersion is not None:
+        freedom, growth = model.dispersion.deg_free.min(), model.dispersion.inflation.max().sqrt()
+        extreme = " at the most" * (model.dispersion.scale.numel() > 1)
+        yield (
+            f"Predictions have heavy tails: a Student's t of {freedom:.2g} degrees of freedom, "
+            f"with {growth:.2g} times the Gaussian's standard deviations{extreme}."
+        )
     if getattr(model.likelihood, "wander", None) is not None:
         yield "The sensor wanders: part of its noise lasts for several poses, and is smoothed out of the path."
 

@@ -9,7 +9,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ..comparison import ties
-from ..comparison.scores import LEVEL, SCORES, spread_over, task_title
+from ..comparison.predictions import LEVEL
+from ..comparison.scores import SCORES, spread_over, task_title
 from ..comparison.split import TASKS
 
 _COLOURS = {"Lie": "C0", "Euclidean": "C1"}

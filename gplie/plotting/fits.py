@@ -10,7 +10,6 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from scipy.stats import chi2
 
 from ..groups import Group
 from ..io.objects import as_array
@@ -72,6 +71,4 @@ def _outliers(model: LieGP, stamps: Any, poses: np.ndarray, group: Group) -> np.
             is_out[k][reduce(getitem, k, model.fit_report["outliers"])] = True
         return is_out
     expected = model.predict(stamps, observation_noise=True)
-    residuals = group.difference(expected.mean, torch.tensor(poses).to(expected.mean))
-    distances = (residuals * torch.linalg.solve(expected.covariance, residuals)).sum(-1)
-    return as_array(distances) > chi2.isf(_OUTLIER_LEVEL, group.dim)
+    return ~as_array(expected.contains(poses, 1 - _OUTLIER_LEVEL)).astype(bool)

@@ -27,6 +27,7 @@ _PARTS = (
     "mean_velocity",
     "intensity",
     "noise_intensity",
+    "dispersion",
     "fit_report",
 )
 
@@ -133,6 +134,7 @@ def _build(description: Mapping[str, Any], objects: Any, arrays: Any, supplied: 
         parts["mean_velocity"],
         parts["intensity"],
         parts.get("noise_intensity"),
+        parts.get("dispersion"),
     )
     model = LieGP.of(clock, tuple(sensors), prior, decode(description["tensors"]["_like"]).dtype)
     model.fit_report = parts["fit_report"]
