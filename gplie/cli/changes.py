@@ -14,7 +14,7 @@ from ..io.objects import tangent_names
 from .batches import Batch
 
 # The entries of a fit's report that list rows, and all that are told for each series.
-_ROWS = ("outliers", "held")
+_ROWS = ("outliers", "held", "jumps")
 _FOUND = (*_ROWS, "restamped", "rounding")
 
 

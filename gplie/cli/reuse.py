@@ -12,7 +12,6 @@ from torch import Tensor
 from ..fitting.draft import Draft
 from ..fitting.inspection import inspect_rows
 from ..fitting.outliers import Outliers
-from ..fitting.report import outlier_rows
 from ..groups import SO3, Euclidean, Group
 from ..io import Trajectory
 from ..likelihoods import KnownCovarianceLikelihood
@@ -56,7 +55,7 @@ def reuse(
         )
     prior = saved.prior
     prior = prior._replace(
-        intensity=_on_average(prior.intensity), noise_intensity=_on_average(prior.noise_intensity)
+        jumps=None, intensity=_on_average(prior.intensity), noise_intensity=_on_average(prior.noise_intensity)
     )
     draft = Draft.of(prior, sensor)
     if draft.batch != poses.shape[:-2]:
@@ -66,9 +65,10 @@ def reuse(
     # A robust likelihood would explain an outlier away, so poses are judged under its narrow part.
     narrow = draft.with_sensor(likelihood=KnownCovarianceLikelihood(group, likelihood.law().covariance))
     outliers = Outliers(narrow)
+    prior = prior._replace(jumps=outliers.jumps)
     kept = outliers.settle(outliers.left_out_of(narrow)).sensors[0]
     model = LieGP.of(_SECONDS, (replace(kept, likelihood=likelihood),), prior, torch.float64)
-    model.fit_report = seen | {"outliers": outlier_rows(outliers.by_row)}
+    model.fit_report = seen | outliers.report()
     return model.eval()
 
 

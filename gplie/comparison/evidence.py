@@ -53,7 +53,9 @@ def log_evidence(model: LieGP, split: Split) -> float:
     """Of the split's seen poses given the first, in nats a pose, against the measure of the model's own group."""
     if any(role.is_free and role.derivative for role in model.covar_module.state_space().roles):
         raise Incomparable("Its first velocity has an arbitrarily wide prior.")
-    if model.intensity is not None:
+    if model.jumps is not None:
+        raise Incomparable("Its pose starts afresh at a jump, so it does not explain the pose there.")
+    if model.intensity is not None or model.noise_intensity is not None:
         model = _without_bursts(model, split)
     if any(isinstance(part, Intensity) for part in model.modules()):
         raise Incomparable("Its levels of noise are fitted to the poses, and not integrated out.")

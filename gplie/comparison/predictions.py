@@ -92,6 +92,7 @@ def _pasts(model: LieGP, split: Split) -> LieGP:
     copy.set_train_data(
         times[rows.clamp(min=0)], values[rows.clamp(min=0)].masked_fill(rows[..., None] < 0, torch.nan)
     )
+    copy.jumps = model.jumps
     copy.intensity, copy.noise_intensity = (
         None if own is None else _up_to(own, times[origins])
         for own in (model.intensity, model.noise_intensity)

@@ -7,6 +7,7 @@ from typing import Any
 
 import gpytorch
 import torch
+from torch import Tensor
 
 from ..inference import Problem, Sensor, Timeline
 from ..models.assembly import Prior, assemble
@@ -30,6 +31,11 @@ class Draft:
     @property
     def likelihood(self) -> Any:
         return self.sensors[0].likelihood
+
+    @property
+    def is_jump(self) -> Tensor:
+        """The timeline's knots (B, K) at which the pose starts afresh."""
+        return self.problem().process.jumps_before(self.timeline.knots.times)
 
     def problem(self) -> Problem:
         return assemble(self.prior, self.sensors, self.timeline)

@@ -26,7 +26,7 @@ from .held_out import learn_dispersion
 from .inspection import inspect_rows
 from .outliers import Outliers
 from .priors import for_batch, pilot_kernel
-from .report import estimates, outlier_rows
+from .report import estimates
 from .sketch import Sketch, learned_noise
 from .stages import Choices, choose_prior, finish, fit_pilots, keep_kernel
 from .starts import assign
@@ -123,7 +123,7 @@ def fit(
                 dispersion, found["held_out_coverage"] = learn_dispersion(own)
                 own = own.with_prior(dispersion=dispersion)
             if outliers is not None:
-                found["outliers"], own = outlier_rows(outliers.by_row), outliers.taken_back(own)
+                found, own = found | outliers.report(), outliers.taken_back(own)
             # Copies, since the cast would round the values that a second attempt starts from.
             sensors = (replace(own.sensors[0], likelihood=deepcopy(own.likelihood)),)
             model = LieGP.of(clock, sensors, deepcopy(own.prior), dtype).eval()

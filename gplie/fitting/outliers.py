@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from scipy.special import chdtri
@@ -15,11 +16,16 @@ from ..inference import solve as solve_problem
 from ..inference.indexing import take
 from ..likelihoods import ContaminatedLikelihood, WrappedGaussianLikelihood
 from ..likelihoods.screening import against_neighbours, peaks, screen
+from ..models import Jumps
+from .breaks import find_breaks
 from .draft import Draft
+from .report import outlier_rows
 
 _FALSE_ALARMS = 1e-9
 # In typical steps, in rows, and in mean squares of a step's move.
 _GAP, _BESIDE, _SLIGHT = 4.0, 4, 0.1
+# The step to a wild pose misses by its whole error. This part of the square rules that out.
+_UNSHOWN = 0.3
 _LEAST_RATE, _MOST_RATE = 1e-9, 0.49
 MOST_REVIEWS = 4
 #: New outliers force a new fit if they held this part of all the misfit.
@@ -32,20 +38,27 @@ class Outliers:
     def __init__(self, draft: Draft) -> None:
         self.values, self.timeline = draft.sensors[0].readings, draft.timeline
         timeline = draft.timeline
-        self.is_out = screen(timeline.group, timeline.knots.times, timeline.guess, timeline.is_anchor)
+        self._breaks = breaks = find_breaks(timeline)
+        is_wild = screen(
+            timeline.group, timeline.knots.times, timeline.guess, timeline.is_anchor & ~breaks.is_flipped
+        )
+        self.is_out = breaks.is_flipped | (is_wild & ~breaks.is_burst & ~breaks.is_by_jump)
+        times = timeline.knots.times.masked_fill(~breaks.is_jump, torch.inf).sort(1).values
+        most = int(breaks.is_jump.sum(1).max())
+        self.jumps = Jumps(times[:, :most].reshape(*draft.batch, most)) if most else None
         self._threshold = chdtri(timeline.group.dim, _FALSE_ALARMS)
         self._predicted = timeline.guess
         is_gap = timeline.knots.steps > _GAP * timeline.typical_step[:, None]
         self._is_by_gap = pad(is_gap, (_BESIDE - 1, _BESIDE)).unfold(1, 2 * _BESIDE, 1).any(-1)
 
-    @property
-    def by_row(self) -> Tensor:
-        """(*batch, N)."""
-        return self._to_rows(self.is_out[..., None], self.values[..., :1].isinf())[..., 0]
+    def report(self) -> dict[str, list[Any]]:
+        marks = {"outliers": self.is_out, "jumps": self._breaks.is_jump}
+        return {name: outlier_rows(self._by_row(own)) for name, own in marks.items()}
 
     def left_out_of(self, draft: Draft) -> Draft:
-        """The draft with the outliers missing, and no other rows."""
-        kept = self.values.masked_fill(self.by_row.unsqueeze(-1), torch.nan)
+        """The draft with the jumps, and with the outliers missing and no other rows."""
+        draft = draft.with_prior(jumps=self.jumps)
+        kept = self.values.masked_fill(self._by_row(self.is_out).unsqueeze(-1), torch.nan)
         return (
             draft
             if kept.isnan().equal(draft.sensors[0].readings.isnan())
@@ -83,8 +96,9 @@ class Outliers:
         # Beside a gap, a miss that is small against the motion is more likely the prior's fault than the pose's.
         is_slight = (errors.square() / solution.problem.timeline.mean_square_move[:, None]).mean(-1) < _SLIGHT
         is_wild = (scores > self._threshold) & ~(is_slight & self._is_by_gap)
+        is_wild &= ~self._is_motion(errors)
         is_new = peaks(scores * (is_kept & is_wild), self._threshold) & may_add
-        is_out = is_new | (self.is_out & is_wild)
+        is_out = is_new | (self.is_out & is_wild) | self._breaks.is_flipped
         if torch.equal(is_out, self.is_out):
             return None
         self.is_out = is_out
@@ -113,6 +127,15 @@ class Outliers:
         return draft.with_sensor(
             readings=self.values, likelihood=likelihood, initial_path=self._to_rows(path, self.values)
         )
+
+    def _is_motion(self, errors: Tensor) -> Tensor:
+        """The poses in a burst, after a jump, or at a corner, where the error shows in no step."""
+        breaks = self._breaks
+        squares = (errors.square() / breaks.scale.unsqueeze(1)).sum(-1)
+        return breaks.is_burst | breaks.is_jump | (breaks.largest_miss < _UNSHOWN * squares)
+
+    def _by_row(self, marks: Tensor) -> Tensor:
+        return self._to_rows(marks[..., None], self.values[..., :1].isinf())[..., 0]
 
     def _predict_those_out(self, solution: Solution) -> tuple[Tensor, Tensor]:
         """The errors and squared distances of the poses that the solution has not seen, in order."""

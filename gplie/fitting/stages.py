@@ -80,7 +80,9 @@ def choose_prior(
     if free.mean_velocity:
         choose_mean_velocity(pilot.sketch)
     draft = pilot.sketch.draft
-    unrolled = Unrolled(draft.timeline, pilot.path, pilot.is_bent)
+    unrolled = Unrolled(
+        draft.timeline, pilot.path, draft.is_jump if pilot.is_bent is None else draft.is_jump | pilot.is_bent
+    )
     # A rigid body has inertia, so what is rough is the sensor's. A plain angle or vector may be rough itself.
     may_wander, levels = free.noise and not draft.prior.group.is_abelian, STEADY
     for is_last in (False, True):
@@ -117,7 +119,7 @@ def finish(draft: Draft, sketch: Sketch, outliers: Outliers | None, tick: Tick) 
 
 
 def _fit_pilot(draft: Draft, tick: Tick) -> tuple[Pilot, Solution | None]:
-    sketch = Sketch(draft, Unrolled(draft.timeline).stretches(_SAMPLE[0]), tick)
+    sketch = Sketch(draft, Unrolled(draft.timeline, None, draft.is_jump).stretches(_SAMPLE[0]), tick)
     if draft.likelihood.reads_poses:
         try:
             with torch.no_grad():

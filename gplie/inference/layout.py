@@ -54,10 +54,11 @@ def lay_out(problem: Problem, splits: Splits = Splits.LOST) -> tuple[Knots, Refe
     turns = torch.maximum(turn(group, timeline.moves), turn(group, problem.grid.drift[..., 0]))
     room, is_anchor = steps / timeline.median_step[:, None], timeline.is_anchor | (knots.sensor < 0)
     has_room = (room > ROOM_FOR_A_KNOT) & (not group.is_abelian)
+    is_jump = process.jumps_before(knots.times)
     # Only near a gap can a step turn much further than its neighbours do.
-    if not ((torch.maximum(_GAP**2 * turns, spread) > LONGEST_TURN) | has_room | ~is_anchor).any() and (
-        not group.is_abelian or not doubtful_gaps(timeline).any()
-    ):
+    if not (
+        (torch.maximum(_GAP**2 * turns, spread) > LONGEST_TURN) | has_room | ~is_anchor | is_jump
+    ).any() and (not group.is_abelian or not doubtful_gaps(timeline).any()):
         return knots, Reference(_continuous(problem, timeline.guess))
 
     is_gap = steps > _GAP * timeline.typical_step[:, None]
@@ -65,7 +66,7 @@ def lay_out(problem: Problem, splits: Splits = Splits.LOST) -> tuple[Knots, Refe
         doubtful_gaps(timeline) | (is_gap & (spread > LONGEST_TURN)) | (is_anchor & ~before(is_anchor))
     )
     is_unknown |= turn(group, problem.grid.drift[..., 0]) > LONGEST_TURN
-    knots = knots._replace(is_split=(spread > math.pi) & (is_gap | (splits is Splits.LOST)))
+    knots = knots._replace(is_split=(spread > math.pi) & (is_gap | (splits is Splits.LOST)) | is_jump)
     survey = _Survey(problem, knots, timeline.is_anchor, timeline.guess, is_unknown)
     if not survey.turns.isfinite().all():
         raise ConvergenceError(

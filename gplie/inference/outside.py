@@ -41,6 +41,9 @@ class Outside:
             torch.where(in_split & is_backward, right, left),
             torch.where(is_backward, left, right),
         )
+        self._in_jump = torch.zeros_like(in_split)
+        if inside.process.jumps is not None:
+            self._in_jump = inside.process.jumps_before(segment.times)[members, right]
         self.elapsed = (times - segment.times[members, anchor]).abs()
         self.half = torch.where(in_split, (end - start) / 2, 1.0)
         self.sign = 1.0 - 2.0 * is_backward.unsqueeze(-1).to(times.dtype)
@@ -86,8 +89,8 @@ class Outside:
         self.size = table.numel() + self.forecast.steps.numel()
 
     def replaced(self, size: str) -> Tensor:
-        """The entries (Q, size) that are forecast. In a split gap, plain vectors keep their bridge."""
-        return ~self.in_split.unsqueeze(-1) | turning(self.group, size, self.table)
+        """The entries (Q, size) that are forecast. In a split gap, plain vectors keep their bridge unless they jump."""
+        return (~self.in_split | self._in_jump).unsqueeze(-1) | turning(self.group, size, self.table)
 
     def pose(self) -> Tensor:
         return self.group.retract(self._poses[self.slots], self._bend)

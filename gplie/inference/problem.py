@@ -132,6 +132,8 @@ class Problem:
                 process.at_level(noise, knots.middles),
             )
         is_loose = knots.is_split.unsqueeze(-1) & turning(process.group, "dim", steps)
+        if process.jumps is not None:
+            is_loose |= process.jumps_before(knots.times).unsqueeze(-1)
         is_loose[:, 0] = self.past is None
         restart = is_loose * flat_variance(process, self.sensors, knots, is_loose).unsqueeze(1)
         drift = process.mean_velocity[:, None] * steps.unsqueeze(-1)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from ..groups import Group
 from ..statespace import StateSpace
-from .indexing import take
+from .indexing import before, take
 from .state import State
 from .timeline import Timeline
 
@@ -38,6 +38,8 @@ class Process:
     noise_intensity: tuple[Tensor, Tensor] | None = None
     #: For each sensor with a process of its own, the weights (B, dim, layers) that read it from a local state.
     readouts: tuple[Tensor | None, ...] = ()
+    #: Sorted times (B, J) at which the pose starts afresh.
+    jumps: Tensor | None = None
 
     @classmethod
     def build(
@@ -93,7 +95,15 @@ class Process:
             self.intensity and (self.intensity[0][members], self.intensity[1][members]),
             self.noise_intensity and (self.noise_intensity[0][members], self.noise_intensity[1][members]),
             tuple(None if own is None else own[members] for own in self.readouts),
+            None if self.jumps is None else self.jumps[members],
         )
+
+    def jumps_before(self, times: Tensor) -> Tensor:
+        """Whether there is a jump in the step up to each of the sorted times (B, K)."""
+        if self.jumps is None:
+            return torch.zeros_like(times, dtype=torch.bool)
+        passed = torch.searchsorted(self.jumps, times.detach().contiguous(), right=True)
+        return passed > before(passed)
 
     def tensors(self) -> list[Tensor]:
         """Those that a gradient can reach."""
@@ -137,7 +147,11 @@ class Process:
         """The process whose noise keeps, for all time, the level that it has at `times` (B,)."""
         diffusion = self.at_level(self.space.diffusion[:, None], times[:, None])[:, 0]
         return replace(
-            self, space=replace(self.space, diffusion=diffusion), intensity=None, noise_intensity=None
+            self,
+            space=replace(self.space, diffusion=diffusion),
+            intensity=None,
+            noise_intensity=None,
+            jumps=None,
         )
 
     def discretise(self, steps: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from ..inference import Frame, PoseNoise, Problem, Process, Sensor, Timeline
 from ..likelihoods.base import Extent
 from .dispersion import Dispersion
 from .intensity import Intensity
+from .jumps import Jumps
 
 
 class Prior(NamedTuple):
@@ -27,6 +29,7 @@ class Prior(NamedTuple):
     noise_intensity: Intensity | None = None
     #: It acts on predictions alone.
     dispersion: Dispersion | None = None
+    jumps: Jumps | None = None
 
 
 def read_prior_group(group: Group, own: Group | None) -> Group:
@@ -53,6 +56,8 @@ def assemble(prior: Prior, sensors: Sequence[Sensor], timeline: Timeline | None 
         None if own is None else own.flat(batch) for own in (prior.intensity, prior.noise_intensity)
     ]
     process = Process.build(space, prior.mean_velocity.double(), batch, timeline, wanders, *intensities)
+    if prior.jumps is not None:
+        process = replace(process, jumps=prior.jumps.flat(batch))
     return Problem(Frame(sensors[0].likelihood.group, prior.group), process, flat, timeline, timeline.knots)
 
 

@@ -20,6 +20,7 @@ from .clock import Clock
 from .dispersion import Dispersion
 from .inputs import as_observations, read_query, read_row, read_sensor
 from .intensity import Intensity
+from .jumps import Jumps
 from .posterior import Arrangement, LiePosterior
 from .record import Record
 from .summary import Summary, summarise
@@ -77,7 +78,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
         model._set_up(clock, like, first.likelihood, prior.kernel, prior.mean_velocity, prior.group)
         model.other_likelihoods.extend(sensor.likelihood for sensor in sensors[1:])
         model.intensity, model.noise_intensity = prior.intensity, prior.noise_intensity
-        model.dispersion, model._record = prior.dispersion, Record(clock, sensors)
+        model.dispersion, model.jumps, model._record = prior.dispersion, prior.jumps, Record(clock, sensors)
         _ = model.batch_shape  # Refuses shapes that do not fit together.
         return model.to(like)
 
@@ -102,6 +103,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
         self.intensity: Intensity | None = None
         self.noise_intensity: Intensity | None = None
         self.dispersion: Dispersion | None = None
+        self.jumps: Jumps | None = None
         self.register_vector("mean_velocity", mean_velocity, self.group.dim)
         self.register_buffer("_like", like.detach().new_zeros(0), persistent=False)
         #: What `gplie.fit` found on the way, as plain values.
@@ -112,13 +114,13 @@ class LieGP(HasConstants, gpytorch.models.GP):
     def set_train_data(self, times: Any, poses: Any, initial_path: Any = None) -> None:
         """Replaces the first sensor's observations, and keeps the hyperparameters.
 
-        The intensities and the fit's report belong to the old times, and are dropped if those change.
+        The intensities, the jumps and the fit's report belong to the old times, and are dropped if those change.
         """
         with self._record.lock:
             old = self.sensors
             new = self._put(0, times, poses, self.likelihood, initial_path)
             if old and not (old[0].times.shape == new.times.shape and _same_times(old[0].times, new.times)):
-                self.intensity, self.noise_intensity, self.fit_report = None, None, {}
+                self.intensity, self.noise_intensity, self.jumps, self.fit_report = None, None, None, {}
 
     def add_sensor(self, times: Any, observations: Any, likelihood: LieLikelihood) -> None:
         """Lets another sensor, with its own times, observe the same path. It joins the evidence too."""
@@ -164,6 +166,7 @@ class LieGP(HasConstants, gpytorch.models.GP):
             self.intensity,
             self.noise_intensity,
             self.dispersion,
+            self.jumps,
         )
 
     @property

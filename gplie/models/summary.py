@@ -43,6 +43,8 @@ class Summary:
     outliers: list[Any]
     #: The rows that repeat an old reading under a new stamp, nested in the same way.
     held: list[Any]
+    #: The first row after each jump of the sensor's frame.
+    jumps: list[Any]
     #: Of leave-one-out predictions: "nees" per axis (ideally 1), and the "coverage" of 95% regions.
     calibration: dict[str, float]
     notes: list[str]
@@ -57,7 +59,7 @@ class Summary:
                 lines += [
                     f"  {score:10.1f}  {name}" for name, score in sorted(scores.items(), key=lambda p: -p[1])
                 ]
-        for title, rows in (("Outliers", self.outliers), ("Held readings", self.held)):
+        for title, rows in (("Outliers", self.outliers), ("Held readings", self.held), ("Jumps", self.jumps)):
             if places := list(_places(rows)):
                 listed = ", ".join(":".join(map(str, place)) for place in places[:_MOST_LISTED])
                 what = "rows" if len(places[0]) == 1 else "series:row"
@@ -111,6 +113,7 @@ def summarise(model: Any, prior: Prior, sensors: Sequence[Sensor], report: dict[
         report.get("groups", {}),
         report.get("outliers", []),
         report.get("held", []),
+        report.get("jumps", []),
         calibrations[0],
         [*_notes(model, table), *report.get("notes", [])],
         calibrations,
@@ -226,7 +229,7 @@ def _calibrations(problem: Problem, report: dict[str, Any]) -> list[dict[str, fl
         return [{} for _ in problem.sensors]
     knots, (errors, distances), found = solution.problem.knots, solution.left_out(), []
     is_counted = (problem.timeline.count[:, None] > 1).repeat(1, knots.times.shape[1])
-    for *series, row in _places(report.get("outliers", [])):
+    for *series, row in [*_places(report.get("outliers", [])), *_places(report.get("jumps", []))]:
         member = int(np.ravel_multi_index(series, problem.sensors[0].batch)) if series else 0
         is_counted[member] &= (knots.row[member] != row) | (knots.sensor[member] != 0)
     for index, sensor in enumerate(problem.sensors):

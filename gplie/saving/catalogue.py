@@ -12,7 +12,7 @@ from gpytorch.utils.transforms import inv_sigmoid, inv_softplus
 from .. import groups, kernels, likelihoods
 from ..groups import Group, Product
 from ..kernels import AdditiveKernel, ProductKernel
-from ..models import Dispersion, Intensity
+from ..models import Dispersion, Intensity, Jumps
 
 FUNCTIONS = {
     "exp": torch.exp,
@@ -43,7 +43,12 @@ def classes() -> dict[str, type]:
         # The LKJ priors are for matrices, which no kernel or likelihood here learns.
         if inspect.isclass(kind) and issubclass(kind, Group | torch.nn.Module) and not name.startswith("LKJ")
     }
-    return found | {"Dispersion": Dispersion, "Intensity": Intensity, "Softplus": torch.nn.Softplus}
+    return found | {
+        "Dispersion": Dispersion,
+        "Intensity": Intensity,
+        "Jumps": Jumps,
+        "Softplus": torch.nn.Softplus,
+    }
 
 
 def arguments(thing: Any) -> tuple[list[Any], dict[str, Any]]:

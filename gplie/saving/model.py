@@ -28,6 +28,7 @@ _PARTS = (
     "intensity",
     "noise_intensity",
     "dispersion",
+    "jumps",
     "fit_report",
 )
 
@@ -135,6 +136,7 @@ def _build(description: Mapping[str, Any], objects: Any, arrays: Any, supplied: 
         parts["intensity"],
         parts.get("noise_intensity"),
         parts.get("dispersion"),
+        parts.get("jumps"),
     )
     model = LieGP.of(clock, tuple(sensors), prior, decode(description["tensors"]["_like"]).dtype)
     model.fit_report = parts["fit_report"]

@@ -102,3 +102,17 @@ def test_a_wind_direction_keeps_its_gusts(recordings):
     path = gplie.fit(times, angles, circle).predict(times).mean
     kept, raw = (circle.difference(own[:-5], own[5:]).abs().median() for own in (path, angles))
     assert kept > 0.7 * raw
+
+
+@pytest.mark.parametrize(
+    "file", ["euroc/V102_groundtruth.csv", "uzh_fpv/indoor_45_14_snapdragon_with_gt.txt"]
+)
+def test_regions_hold_on_a_raw_recording(recordings, file):
+    track = gplie.io.read_trajectory(recordings / file)
+    times, stride = track.times - track.times[0], round(0.05 / float(track.times.diff().median()))
+    is_gap = times % 5 >= 4.5
+    is_seen = (torch.arange(len(times)) % stride == 0) & ~is_gap
+    model = gplie.fit(times[is_seen], track.poses[is_seen], track.group)
+    is_inside = model.predict(times, observation_noise=True).contains(track.poses).double()
+    assert min(is_inside[is_gap].mean(), is_inside[~is_gap & ~is_seen].mean()) >= 0.9
+    assert "heavy tails" in str(model.summary())
