@@ -57,19 +57,18 @@ def find_breaks(timeline: Timeline) -> Breaks:
     nearby = _neighbours(velocity)
     expected = ((nearby.nanmedian(-1).values - (-nearby).nanmedian(-1).values) / 2).nan_to_num(0.0)
     predicted = group.retract(before(timeline.guess), expected * steps.unsqueeze(-1))
+    misses = group.difference(predicted, timeline.guess).masked_fill(~is_step.unsqueeze(-1), torch.nan)
     # Honest motion strays further from its velocity across a gap.
     stretch = (steps / timeline.median_step[:, None]).clamp(min=1.0).unsqueeze(-1) ** 2
-    misses = (group.difference(predicted, timeline.guess) / stretch).masked_fill(
-        ~is_step.unsqueeze(-1), torch.nan
-    )
-    scale = typical_square(misses.square()) @ like_axes(group, misses) + timeline.rounding.square() + 1e-300
-    sizes = (misses.square() / scale.unsqueeze(1)).sum(-1).nan_to_num(0.0)
+    scale = typical_square((misses / stretch).square()) @ like_axes(group, misses)
+    scale = scale + timeline.rounding.square() + 1e-300
+    usual = _window(velocity, _SURROUNDINGS).nanmedian(-1).values.nan_to_num(0.0)
+    excess = (timeline.moves - usual * steps.unsqueeze(-1)) / scale.sqrt().unsqueeze(1)
+    # At a corner the neighbours agree on no velocity, but each step keeps to that of its own side.
+    sizes = (misses.square() / scale.unsqueeze(1)).sum(-1).fmin(excess.square().sum(-1))
     rivals = (_STANDS_OUT * _neighbours(sizes) > sizes.unsqueeze(-1)).sum(-1)
-    is_break = (
-        (sizes > chdtri(group.dim, _FALSE_ALARMS))
-        & (rivals <= 1)
-        & (timeline.count >= _FEWEST_POSES)[:, None]
-    )
+    is_break = is_step & (sizes > chdtri(group.dim, _FALSE_ALARMS) * stretch[..., 0] ** 2) & (rivals <= 1)
+    is_break &= (timeline.count >= _FEWEST_POSES)[:, None]
 
     is_jump, is_flipped = is_break & (rivals == 0), torch.zeros_like(is_break)
     member, knot = is_break.nonzero(as_tuple=True)
@@ -87,11 +86,6 @@ def find_breaks(timeline: Timeline) -> Breaks:
     # A first or last pose that lies off is as likely to be wild.
     place = timeline.is_anchor.cumsum(1) - 1
     is_jump &= (place >= _REACH) & (place <= timeline.count[:, None] - _REACH)
-    excess = (
-        timeline.moves
-        - _window(velocity, _SURROUNDINGS).nanmedian(-1).values.nan_to_num(0.0) * steps[..., None]
-    )
-    excess = (excess / scale.sqrt().unsqueeze(1)).nan_to_num(0.0)
     largest = _window(excess.square().sum(-1), _SURROUNDINGS).nan_to_num(0.0).amax(-1)
     return Breaks(is_jump, is_flipped, _bursts(excess / stretch), largest, scale)
 

@@ -48,13 +48,13 @@ def learn_intensities(sketch: Sketch, of_noise: bool) -> None:
     """
     unrolled, whole = sketch.stretches.unrolled, sketch.stretches.unrolled.stretches()
     timeline, dim = unrolled.timeline, unrolled.timeline.group.dim
-    if timeline.count.max() < _FEWEST_POSES:
+    is_counted = unrolled.is_moving & (timeline.count >= _FEWEST_POSES)[:, None]
+    if not is_counted.any():
         return
     times, like = _nodes(timeline), torch.block_diag(*[like_axes(timeline.group, timeline.guess)] * 2)
     nothing = times.new_zeros(len(times), 2 * dim, times.shape[1])
     shared = own = _Levels(nothing, nothing, nothing[..., 0] + _FIRST_VARIANCE, nothing[..., 0])
-    is_counted = unrolled.is_moving & (timeline.count >= _FEWEST_POSES)[:, None]
-    is_live = torch.cat([is_counted, is_counted & of_noise], 1)
+    is_live = torch.cat([is_counted, is_counted & of_noise & ~_is_mostly_rounding(sketch)], 1)
 
     def at_knots(logs: Tensor) -> Levels:
         parts = zip(
@@ -125,6 +125,14 @@ def learn_intensities(sketch: Sketch, of_noise: bool) -> None:
         for own, live in zip(logs.split(dim, 1), is_live.split(dim, 1), strict=True)
     )
     sketch.draft = sketch.draft.with_prior(intensity=motion, noise_intensity=noise)
+
+
+def _is_mostly_rounding(sketch: Sketch) -> Tensor:
+    """The axes (B, dim) whose noise is mostly that of rounding, which is steady."""
+    least, dim = sketch.draft.sensors[0].least_noise, sketch.axes[-1]
+    if least is None or not hasattr(sketch.draft.likelihood, "noise"):
+        return torch.zeros_like(sketch.stretches.unrolled.is_moving)
+    return (sketch.draft.likelihood.noise < 2 * least).reshape(-1, dim)
 
 
 def level_ahead(last: Tensor, average: Tensor) -> Tensor:
