@@ -249,8 +249,9 @@ def outliers(options):
             "false": len(found - set(rows)),
         }
     track = read(RECORDINGS["RepoIMU"][0])
-    rows = gplie.fit(track.times, track.poses, track.group, progress=False).summary().outliers
-    print("Outliers in RepoIMU as recorded, in seconds:", track.times[rows].numpy().round(2).tolist())
+    summary = gplie.fit(track.times, track.poses, track.group, progress=False).summary()
+    for name, rows in (("Outliers", summary.outliers), ("Jumps", summary.jumps)):
+        print(name, "in RepoIMU as recorded, in seconds:", track.times[rows].numpy().round(2).tolist())
     return pd.DataFrame(table).T
 
 

@@ -16,8 +16,9 @@ from torch.nn.functional import pad
 
 from ..groups import Group
 from ..inference import Timeline
-from ..inference.geometry import like_axes
-from ..inference.indexing import after, before
+from ..inference.geometry import like_axes, turn
+from ..inference.indexing import before
+from ..inference.layout import LONGEST_TURN
 from ..likelihoods.screening import typical_square
 
 # The steps on each side that give a step's velocity, and against which it must stand out.
@@ -87,16 +88,19 @@ def find_breaks(timeline: Timeline) -> Breaks:
     place = timeline.is_anchor.cumsum(1) - 1
     is_jump &= (place >= _REACH) & (place <= timeline.count[:, None] - _REACH)
     largest = _window(excess.square().sum(-1), _SURROUNDINGS).nan_to_num(0.0).amax(-1)
-    return Breaks(is_jump, is_flipped, _bursts(excess / stretch), largest, scale)
+    # Long turns do not add up as vectors, so those of wild poses can seem to agree.
+    is_gentle = ~(_window(turn(group, timeline.moves), _REACH) > LONGEST_TURN).any(-1)
+    return Breaks(is_jump, is_flipped, _bursts(excess / stretch) & is_gentle, largest, scale)
 
 
 def _bursts(excess: Tensor) -> Tensor:
     """From the steps' whitened distances (B, K, dim) from the velocity of their surroundings."""
-    squares, products = excess.square().sum(-1), (excess * after(excess)).sum(-1)
+    squares, products = excess.square().sum(-1), pad((excess[:, :-1] * excess[:, 1:]).sum(-1), (0, 1))
     # A pose's own steps are the one up to it and the next.
     energy, smooth = _window(squares, _REACH)[..., 1:].nansum(-1), _window(products, _REACH - 1).nansum(-1)
     usual = _window(squares, _SURROUNDINGS).nanmedian(-1).values.clamp(min=excess.shape[-1])
-    return (smooth > _SMOOTH * energy) & (energy > 2 * _REACH * _STANDS_OUT * usual)
+    is_spread = (_STANDS_OUT * _window(squares, _REACH + 1) > energy.unsqueeze(-1) / _REACH).sum(-1) > _REACH
+    return is_spread & (smooth > _SMOOTH * energy) & (energy > 2 * _REACH * _STANDS_OUT * usual)
 
 
 def _window(values: Tensor, reach: int) -> Tensor:

@@ -153,8 +153,9 @@ def test_the_contaminated_site_has_the_mixtures_value_and_slope():
 def test_finds_the_optical_jumps(recordings):
     track = gplie.io.read_trajectory(recordings / "repoimu/TStick_Test06_Trial1.csv")
     times, poses = track.times[-2000:], track.poses[-2000:]
-    found = times[gplie.fit(times, poses, SO3).summary().outliers]
-    assert len(found) < 20 and all((found - jump).abs().min() < 0.015 for jump in (87.69, 89.46))
+    summary = gplie.fit(times, poses, SO3).summary()
+    assert times[summary.jumps].tolist() == pytest.approx([87.69, 89.46], abs=0.015)
+    assert len(summary.outliers) < 20
 
 
 @pytest.mark.parametrize("share", [False, True])
