@@ -112,8 +112,8 @@ def fit(
         is_robust = likelihood is None or covariance is not None or is_deferred
         outliers = Outliers(drafts[0]) if is_plain and is_robust else None
         pilot, groups = fit_pilots(drafts, outliers, bar.update)
-        if is_deferred:
-            outliers = None
+        if is_deferred and outliers is not None:
+            seen, outliers = seen | {"jumps": outliers.report()["jumps"]}, None
 
         def finished(sketch: Sketch, **found: Any) -> LieGP:
             own = _under(given, sketch, sensor) if is_deferred else sketch.draft
