@@ -26,6 +26,8 @@ _REACH = 3
 _FEWEST_POSES, _FALSE_ALARMS = 15, 1e-20
 # As squares: a miss is a break if its neighbours' are this much smaller, and is undone if this part is left.
 _STANDS_OUT, _LEFT_OVER = 5.0**2, 0.3**2
+# The least square of a jump, over that of a usual step.
+_LEAST_JUMP = 2.0**2
 # In poses, and as a part of the series. A longer run is kept, between two jumps.
 _LONGEST_RUN, _LONGEST_SHARE = 90, 1 / 3
 # The steps on each side that are a burst's surroundings, and the least correlation of its steps with the next.
@@ -84,6 +86,10 @@ def find_breaks(timeline: Timeline) -> Breaks:
         (series, first), (_, end) = places[run : run + 2]
         is_jump[series, first] = is_jump[series, end] = False
         is_flipped[series, first:end] = True
+    # A tracker's own corrections are no longer than the body's steps, and are part of its wander.
+    moves = timeline.moves.masked_fill(~is_step.unsqueeze(-1), torch.nan)
+    missed, moved = (part.square() @ like_axes(group, part) for part in (misses, moves))
+    is_jump &= (missed > _LEAST_JUMP * moved.nanmedian(1, keepdim=True).values).any(-1)
     # A first or last pose that lies off is as likely to be wild.
     place = timeline.is_anchor.cumsum(1) - 1
     is_jump &= (place >= _REACH) & (place <= timeline.count[:, None] - _REACH)
