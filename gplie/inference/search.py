@@ -26,6 +26,8 @@ _TOLERANCE = 2e-5
 # The chain is the same after a turn this small, so a step that does not shrink then is the filter's rounding.
 # Curvature that moves also feels any step of more than this many standard deviations.
 _UNFELT_TURN, _UNFELT_STEP = 1e-5, 3e-4
+# Poses with no noise have deviations so small that rounding can reach this many.
+_MOST_ROUNDING = 30.0
 _FASTEST_RATE, _CLOSING_IN = 0.01, 0.5
 _PLAIN_PASSES, _MOST_PASSES = 40, 3000
 # The passes after which the guarded search takes to quasi-Newton steps. Curvature that moves needs many plain ones.
@@ -81,7 +83,7 @@ def _has_converged(problem: Problem, sizes: np.ndarray, last: np.ndarray) -> np.
     size, _, bend = sizes.T
     # The posterior takes this step too. What is left after it shrinks as this step did from the last.
     rate = np.maximum(np.divide(size, last, out=np.ones_like(size), where=last > size), _FASTEST_RATE)
-    largest = _UNFELT_STEP if problem.has_moving_curvature else 1.0
+    largest = _UNFELT_STEP if problem.has_moving_curvature else _MOST_ROUNDING
     return (size * rate < _TOLERANCE) | (
         (last > 0) & (rate > _CLOSING_IN) & (size < largest) & (bend < _UNFELT_TURN)
     )
