@@ -43,7 +43,7 @@ def evidence_profile(
     Args:
         lengthscales: in seconds. By default 17, from a tenth of the model's median to ten times it.
         refit: maximise over the other learned hyperparameters at each lengthscale. False holds them.
-        name: which lengthscale or period, as in `model.named_parameters()` without "raw_". By default the first.
+        name: which lengthscale or period, as in `model.named_parameters()` without ``raw_``. By default the first.
         axes: the tangent axes that get the lengthscale, by default all. The others keep their own.
     """
     if not isinstance(model, LieGP):
