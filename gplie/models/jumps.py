@@ -5,8 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .timed import Timed
 
-class Jumps(torch.nn.Module):
+
+class Jumps(Timed):
     """The pose starts afresh at the first reading from each of these times on, and its velocity carries on.
 
     `times` (..., J) are sorted, in the seconds of `model.sensors`, and padded with infinity.
@@ -14,15 +16,9 @@ class Jumps(torch.nn.Module):
     """
 
     def __init__(self, times: Tensor) -> None:
-        super().__init__()
+        super().__init__(times)
         if times.ndim == 0 or not (times[..., 1:] >= times[..., :-1]).all() or times.isnan().any():
             raise ValueError("Expected sorted times (..., J).")
-        # Held as bits, so that they stay float64 when the model is cast.
-        self.register_buffer("time_bits", times.double().contiguous().view(torch.int64).clone())
-
-    @property
-    def times(self) -> Tensor:
-        return self.get_buffer("time_bits").view(torch.float64)
 
     def flat(self, batch: torch.Size) -> Tensor:
         """The times (B, J) of a model with this batch shape."""

@@ -56,7 +56,7 @@ def arguments(thing: Any) -> tuple[list[Any], dict[str, Any]]:
     if isinstance(thing, Product | AdditiveKernel | ProductKernel):
         return list(thing.groups if isinstance(thing, Product) else thing.kernels), {}
     if isinstance(thing, Intensity):
-        return [thing.get_buffer("time_bits").view(torch.float64), thing.log_levels], {}
+        return [thing.times, thing.log_levels], {}
     declared = inspect.signature(type(thing)).parameters.values()
     names = [each.name for each in declared if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if isinstance(thing, gpytorch.kernels.Kernel):
