@@ -53,10 +53,9 @@ def reuse(
         raise ValueError(
             f"{path} has the noise of its own poses only. Give --known-noise, or fit without it."
         )
-    prior = saved.prior
-    prior = prior._replace(
-        jumps=None, intensity=_on_average(prior.intensity), noise_intensity=_on_average(prior.noise_intensity)
-    )
+    # The saved level belongs to the saved noise, and would rescale a known one.
+    level = _on_average(saved.noise_intensity) if covariance is None else None
+    prior = saved.prior._replace(jumps=None, intensity=_on_average(saved.intensity), noise_intensity=level)
     draft = Draft.of(prior, sensor)
     if draft.batch != poses.shape[:-2]:
         raise ValueError(
